@@ -1,0 +1,1 @@
+"""Problems, clusters, plans and their evaluators. No solver and no file access."""

@@ -1,0 +1,87 @@
+"""An operator graph in which every shape is known."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor in the graph.
+
+    Attributes
+    ----------
+    dtype
+        The numpy or ml_dtypes name.
+    bits
+        Bits per element, which is 4 for packed int4.
+    storage
+        For a weight, the name of the stored tensor that it is a view of; otherwise None.
+    integers
+        The elements of a small integer tensor that are known before the model runs.
+    """
+
+    name: str
+    dtype: str
+    bits: int
+    shape: tuple[int, ...]
+    storage: str | None = None
+    integers: tuple[int, ...] | None = None
+
+    @property
+    def num_elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def num_bytes(self) -> int:
+        return -(-self.num_elements * self.bits // 8)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A node of the graph.
+
+    Attributes
+    ----------
+    name
+        Unique in the graph, also where the model leaves it out or repeats it.
+    inputs, outputs
+        Value names by position, with "" for an optional one that is left out.
+    captures
+        The values that its subgraphs read from outside, and the weights stored inside them.
+    bodies
+        The operators of each subgraph, as far as their shapes are known.
+    folded
+        Whether it only creates a weight or a view of one, and so never needs a device.
+    """
+
+    name: str
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    domain: str = ""
+    captures: tuple[str, ...] = ()
+    bodies: tuple["Graph", ...] = ()
+    folded: bool = False
+
+    @property
+    def reads(self) -> list[str]:
+        """Every value that it needs, once each."""
+        return [name for name in dict.fromkeys(self.inputs + self.captures) if name]
+
+    @property
+    def writes(self) -> list[str]:
+        return [name for name in self.outputs if name]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Operators in execution order, and their values by name."""
+
+    operators: tuple[Operator, ...]
+    values: Mapping[str, Value]
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    opset: int = 0

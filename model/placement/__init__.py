@@ -1,0 +1,1 @@
+"""The placement problem: which device runs each node."""

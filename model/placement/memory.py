@@ -1,0 +1,80 @@
+"""How much memory a device's nodes need."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from shardplan.model.placement.problem import (
+    Ints,
+    Memory,
+    Placement,
+    PlacementProblem,
+    Tensor,
+    Workload,
+)
+
+
+def lifetime(problem: PlacementProblem, tensor: Tensor, node: int) -> tuple[int, int]:
+    """The steps, as [start, stop), for which `node` keeps an activation alive on its device.
+
+    A tensor reaches every device that reads it as soon as it exists, so adding a node to a device
+    never lowers that device's memory. Heuristics and cuts rely on this.
+    """
+    kept_to_the_end = tensor.is_output and node == tensor.producer
+    return tensor.producer or 0, problem.num_nodes if kept_to_the_end else node + 1
+
+
+def memory_profile(problem: PlacementProblem, workload: Workload, nodes: Iterable[int]) -> Ints:
+    """Bytes in use at each step of the stored order on a device that runs `nodes`."""
+    members = list(nodes)
+    resident: set[int] = set()
+    spans: dict[int, tuple[int, int]] = {}
+    for node in members:
+        for index in problem.reads[node] + problem.writes[node]:
+            if problem.tensors[index].resident:
+                resident.add(index)
+            elif problem.memory is Memory.LIVE:
+                span = lifetime(problem, problem.tensors[index], node)
+                spans[index] = max(span, spans.get(index, span))
+    changes = np.zeros(problem.num_nodes + 1, dtype=np.int64)
+    changes[0] = workload.held[members].sum() + workload.sizes[list(resident)].sum()
+    if spans:
+        starts, stops = np.array(list(spans.values())).T
+        np.add.at(changes, starts, workload.sizes[list(spans)])
+        np.subtract.at(changes, stops, workload.sizes[list(spans)])
+    profile = np.cumsum(changes[:-1])
+    if problem.memory is Memory.LIVE:
+        profile[members] += workload.scratch[members]
+    return profile
+
+
+def peak_memory(problem: PlacementProblem, nodes: list[int]) -> int:
+    """The most bytes that a device running `nodes` needs under any workload."""
+    return max(int(memory_profile(problem, work, nodes).max()) for work in problem.workloads)
+
+
+def nodes_by_device(problem: PlacementProblem, placement: Placement) -> list[list[int]]:
+    parts: list[list[int]] = [[] for _ in range(problem.num_devices)]
+    for node, device in enumerate(placement):
+        parts[device].append(node)
+    return parts
+
+
+def memory_alone(problem: PlacementProblem) -> Ints:
+    """Per node, a floor on the memory of the device that runs it, counting colocated nodes."""
+    needs = np.zeros(problem.num_nodes, dtype=np.int64)
+    for work in problem.workloads:
+        sizes, held, scratch = work.sizes.tolist(), work.held.tolist(), work.scratch.tolist()
+        for members in problem.groups:
+            resident = {t for v in members for t in problem.reads[v] if problem.tensors[t].resident}
+            need = sum(held[v] for v in members) + sum(sizes[t] for t in resident)
+            if problem.memory is Memory.LIVE:
+                need += max(
+                    scratch[v]
+                    + sum(
+                        sizes[t] for t in problem.reads[v] + problem.writes[v] if t not in resident
+                    )
+                    for v in members
+                )
+            needs[members[0]] = max(needs[members[0]], need)
+    return needs[[problem.groups[group][0] for group in problem.group_of]]

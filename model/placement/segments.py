@@ -1,0 +1,28 @@
+"""Groups a placement's nodes into pieces that can each run in one go."""
+
+from shardplan.model.placement.memory import nodes_by_device
+from shardplan.model.placement.problem import Placement, PlacementProblem
+
+
+def segments(problem: PlacementProblem, placement: Placement) -> list[tuple[int, list[int]]]:
+    """(device, nodes) in run order. Each device keeps the stored order; a pipeline has one each."""
+    feeders: list[list[int]] = [[] for _ in problem.nodes]
+    for source, target in problem.edges:
+        if placement[source] != placement[target]:
+            feeders[target].append(source)
+    queues = nodes_by_device(problem, placement)
+    done: set[int] = set()
+
+    def ready(queue: list[int]) -> int:
+        blocked = (i for i, node in enumerate(queue) if not done.issuperset(feeders[node]))
+        return next(blocked, len(queue))
+
+    pieces = []
+    while waiting := [device for device, queue in enumerate(queues) if queue]:
+        can_finish = [device for device in waiting if ready(queues[device]) == len(queues[device])]
+        device = min(can_finish or waiting, key=lambda device: queues[device][0])
+        count = ready(queues[device])
+        pieces.append((device, queues[device][:count]))
+        done.update(queues[device][:count])
+        del queues[device][:count]
+    return pieces

@@ -1,0 +1,150 @@
+"""How long a placement takes: device loads and schedules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+import numpy as np
+
+from shardplan.model.placement.problem import (
+    Floats,
+    Objective,
+    Placement,
+    PlacementProblem,
+    Tasks,
+    Transfers,
+    Workload,
+)
+
+
+class Transfer(NamedTuple):
+    tensor: int
+    source: int
+    target: int
+
+
+class Schedule(NamedTuple):
+    """When each node's task starts and finishes, and when the last output has arrived."""
+
+    starts: list[float]
+    finishes: list[float]
+    makespan: float
+
+
+def workload_cost(problem: PlacementProblem, workload: Workload, placement: Placement) -> float:
+    """The problem's objective under one workload."""
+    if problem.objective is Objective.LATENCY:
+        return schedule(problem, workload, placement).makespan
+    loads = device_loads(problem, workload, placement)
+    return math.fsum(loads) if problem.objective is Objective.SERIAL else float(loads.max())
+
+
+def transfers(problem: PlacementProblem, placement: Placement) -> Iterator[Transfer]:
+    """Each tensor once for every other device that needs it."""
+    for index, tensor in enumerate(problem.tensors):
+        source = problem.io_device if tensor.producer is None else placement[tensor.producer]
+        if tensor.resident or source is None:
+            continue
+        targets = {placement[reader] for reader in tensor.readers}
+        if tensor.is_output and problem.io_device is not None:
+            targets.add(problem.io_device)
+        for target in targets:
+            if target != source:
+                yield Transfer(index, source, target)
+
+
+def device_loads(problem: PlacementProblem, workload: Workload, placement: Placement) -> Floats:
+    """Each device's compute time plus the transfers that it pays for."""
+    times = workload.times[np.arange(problem.num_nodes), placement]
+    loads = np.bincount(placement, times, problem.num_devices).astype(np.float64)
+    if problem.transfers is Transfers.DIRECT:
+        for tensor, source, target in transfers(problem, placement):
+            loads[target] += problem.cluster.link(source, target).time(workload.sizes[tensor])
+    else:
+        for device, time in _copy_times(problem, workload, placement).items():
+            if not problem.cluster.devices[device].is_cpu:
+                loads[device] += time
+    return loads
+
+
+def schedule(problem: PlacementProblem, workload: Workload, placement: Placement) -> Schedule:
+    """Runs one sample with every task starting as early as it can."""
+    run = _run_nodes if problem.tasks is Tasks.NODE else _run_visits
+    return run(problem, workload, placement)
+
+
+def _run_nodes(problem: PlacementProblem, workload: Workload, placement: Placement) -> Schedule:
+    starts: list[float] = []
+    finishes: list[float] = []
+    free = [0.0] * problem.num_devices
+    sizes = workload.sizes.tolist()
+
+    def arrival(tensor: int, target: int) -> float:
+        producer = problem.tensors[tensor].producer
+        source = problem.io_device if producer is None else placement[producer]
+        if problem.tensors[tensor].resident or source is None:
+            return 0.0
+        ready = 0.0 if producer is None else finishes[producer]
+        return float(ready + problem.cluster.link(source, target).time(sizes[tensor]))
+
+    for node, device in enumerate(placement):
+        starts.append(max([free[device], *(arrival(t, device) for t in problem.reads[node])]))
+        free[device] = starts[-1] + float(workload.times[node, device])
+        finishes.append(free[device])
+    if problem.io_device is not None:
+        outputs = [index for index, tensor in enumerate(problem.tensors) if tensor.is_output]
+        free += [arrival(tensor, problem.io_device) for tensor in outputs]
+    return Schedule(starts, finishes, max(free))
+
+
+def _run_visits(problem: PlacementProblem, workload: Workload, placement: Placement) -> Schedule:
+    task_of = _visits(problem, placement)
+    copies = _copy_times(problem, workload, task_of)
+    lengths: dict[int, float] = {}
+    waits: dict[int, set[int]] = {task: set() for task in task_of}
+    for node, (task, device) in enumerate(zip(task_of, placement, strict=True)):
+        copying = 0.0 if problem.cluster.devices[device].is_cpu else copies.get(task, 0.0)
+        lengths[task] = lengths.get(task, copying) + float(workload.times[node, device])
+    for source, target in problem.edges:
+        if task_of[source] != task_of[target]:
+            waits[task_of[target]].add(task_of[source])
+    starts = dict.fromkeys(waits, math.inf)  # Tasks that wait for each other never start.
+    try:
+        for task in TopologicalSorter(waits).static_order():
+            starts[task] = max((starts[w] + lengths[w] for w in waits[task]), default=0.0)
+    except CycleError:
+        pass
+    finishes = [starts[task] + lengths[task] for task in task_of]
+    return Schedule([starts[task] for task in task_of], finishes, max(finishes))
+
+
+def _visits(problem: PlacementProblem, placement: Placement) -> list[int]:
+    """Numbers each node's task. A visit is the nodes reached after equally many re-entries."""
+    keys: list[Hashable] = list(range(problem.num_nodes))
+    for device in set(placement):
+        if problem.cluster.devices[device].is_cpu:
+            continue
+        entries = [int(home == device) for home in placement]
+        for source, target in problem.edges:
+            enters = placement[target] == device != placement[source]
+            entries[target] = max(entries[target], entries[source] + enters)
+        for node, home in enumerate(placement):
+            if home == device:
+                keys[node] = (device, entries[node])
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def _copy_times(
+    problem: PlacementProblem, workload: Workload, part_of: Sequence[int]
+) -> dict[int, float]:
+    """For each part of the graph, the copy times of the tensors that cross its boundary."""
+    times: dict[int, float] = defaultdict(float)
+    for tensor, time in zip(problem.tensors, workload.copy_times.tolist(), strict=True):
+        if tensor.producer is not None:
+            parts = {part_of[node] for node in (tensor.producer, *tensor.readers)}
+            for part in parts if len(parts) > 1 else ():
+                times[part] += time
+    return times

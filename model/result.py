@@ -1,0 +1,128 @@
+"""What every planner is given, and what it returns."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from shardplan.model.errors import InputError
+
+ProblemT = TypeVar("ProblemT")
+PlanT = TypeVar("PlanT")
+
+OPTIMALITY_TOLERANCE = 1e-6
+"""A plan is optimal when the bound is within this share of its cost."""
+
+
+class Status(StrEnum):
+    OPTIMAL = "optimal"
+    FEASIBLE = "feasible"
+    INFEASIBLE = "infeasible"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The seconds, solver threads and random seed that a solve may use."""
+
+    time_limit: float = 60.0
+    workers: int = field(default_factory=lambda: min(8, os.cpu_count() or 1))
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.time_limit < math.inf:
+            raise InputError(f"the time limit must be a number of seconds, not {self.time_limit}")
+        if self.workers < 1:
+            raise InputError(f"workers must be at least 1, not {self.workers}")
+        if not 0 <= self.seed < 2**31:
+            raise InputError(f"the seed must lie between 0 and 2147483647, not {self.seed}")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An evaluator's verdict: the cost, the rules broken, and peak bytes by device name."""
+
+    cost: float
+    violations: tuple[str, ...] = ()
+    memory: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def feasible(self) -> bool:
+        return not self.violations
+
+
+class Progress(NamedTuple):
+    """The best cost and bound after some seconds, and the method that found that cost."""
+
+    seconds: float
+    objective: float | None
+    bound: float | None
+    method: str | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """The file that a problem was read from, and the sizes given to its symbolic dims."""
+
+    path: Path
+    sha256: str
+    dims: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result(Generic[ProblemT, PlanT]):
+    """The outcome of a solve.
+
+    Attributes
+    ----------
+    planner
+        The name of the planner, which decides the types of `problem` and `plan`.
+    bound
+        A proven lower bound on the objective of every feasible plan.
+    method
+        The method that produced `plan`.
+    baselines
+        Each heuristic's cost, or None where it found no feasible plan.
+    reason
+        Why there is no plan.
+    notes
+        What the user should know about the input or the solve.
+    interrupted
+        Whether Ctrl-C ended the solve early.
+    """
+
+    planner: str
+    problem: ProblemT = field(repr=False)
+    status: Status
+    plan: PlanT | None = field(default=None, repr=False)
+    evaluation: Evaluation | None = None
+    bound: float | None = None
+    method: str | None = None
+    seconds: float = 0.0
+    baselines: Mapping[str, float | None] = field(default_factory=dict)
+    history: tuple[Progress, ...] = field(default=(), repr=False)
+    limits: Limits = field(default_factory=Limits)
+    reason: str | None = None
+    notes: tuple[str, ...] = ()
+    interrupted: bool = False
+    source: Source | None = None
+
+    @property
+    def objective(self) -> float | None:
+        """The plan's cost, as the evaluator computed it."""
+        return self.evaluation.cost if self.evaluation else None
+
+    @property
+    def gap(self) -> float | None:
+        """The largest share of the cost that a better plan could save."""
+        if self.objective is None or self.bound is None:
+            return None
+        return (self.objective - self.bound) / self.objective if self.objective else 0.0
+
+
+def meets(bound: float, cost: float) -> bool:
+    """Whether `bound` proves `cost` optimal."""
+    return bound >= cost * (1 - OPTIMALITY_TOLERANCE)

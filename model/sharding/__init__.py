@@ -1,0 +1,1 @@
+"""The sharding problem: how each operator is split across a mesh."""
