@@ -1,0 +1,1 @@
+"""Greedy rules, dynamic programs and local search: baselines, warm starts and fallbacks."""

@@ -1,0 +1,1 @@
+"""CP-SAT and MIP formulations, and the driver that joins them to the heuristics."""

@@ -1,0 +1,113 @@
+"""Turns a rounded model into exact answers, by cutting off the plans that it misjudges."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from time import monotonic
+from typing import Protocol
+
+from shardplan.model.result import PlanT, ProblemT, Status, meets
+from shardplan.solvers.backend import Backend, Outcome, Request, SolverError
+from shardplan.solvers.cpsat import solve_cpsat
+from shardplan.solvers.linear import Expr, LinearModel
+from shardplan.solvers.mip import solve_mip
+from shardplan.solvers.search import Search
+
+BACKENDS: dict[str, Backend] = {"cpsat": solve_cpsat, "mip": solve_mip}
+
+
+class Formulation(Protocol[PlanT]):
+    """A model of a problem, hinted with the search's best plan.
+
+    To give bounds it must be a relaxation: it admits every feasible plan that is no dearer than
+    the best one, or an equivalent of it, and `unit` times its objective never exceeds that cost.
+    """
+
+    model: LinearModel
+    unit: float
+
+    def decode(self, values: Sequence[int]) -> PlanT: ...
+
+    def cut_off(self, plan: PlanT) -> None:
+        """Excludes `plan`, and no other plan that is feasible."""
+
+    def decisions(self) -> Mapping[Hashable, Expr]:
+        """The Booleans that users' hooks may constrain, by a documented key."""
+
+
+Formulate = Callable[[Search[ProblemT, PlanT]], Formulation[PlanT]]
+
+
+def solve_exactly(
+    search: Search[ProblemT, PlanT],
+    formulate: Formulate[ProblemT, PlanT],
+    method: str,
+    share: float = 1.0,
+) -> None:
+    """Solves a relaxation until its bound meets a real plan, for a share of the remaining time."""
+    deadline = monotonic() + share * search.remaining
+    seen: list[PlanT] = []
+    while not search.finished and monotonic() < deadline:
+        formulation = formulate(search)
+        for plan in seen:
+            formulation.cut_off(plan)
+        outcome = _solve_relaxation(search, formulation, method, deadline, has_cuts=bool(seen))
+        if outcome.status is not Status.OPTIMAL or outcome.values is None:
+            return
+        seen.append(formulation.decode(outcome.values))
+
+
+def find_plans(
+    search: Search[ProblemT, PlanT],
+    formulation: Formulation[PlanT],
+    method: str,
+    seconds: float,
+    *,
+    label: str | None = None,
+    workers: int | None = None,
+    on_bound: Callable[[float], object] = lambda bound: None,
+) -> Outcome:
+    """Offers the plans of any model, restricted or not. It proves nothing by itself."""
+    hooks = [rule.post for rule in search.constraints if rule.post]
+    seconds = max(0.0, min(seconds, search.remaining))
+
+    def offer(values: Sequence[int]) -> None:
+        search.offer(formulation.decode(values), label or method)
+
+    outcome = BACKENDS[method](
+        Request(
+            formulation.model,
+            replace(search.limits, time_limit=seconds, workers=workers or search.limits.workers),
+            hinted=search.plan is not None,
+            hooks=hooks,
+            decisions=formulation.decisions() if hooks else {},
+            on_solution=offer,
+            on_bound=on_bound,
+        )
+    )
+    if outcome.values is not None:
+        offer(outcome.values)
+    return outcome
+
+
+def _solve_relaxation(
+    search: Search[ProblemT, PlanT],
+    formulation: Formulation[PlanT],
+    method: str,
+    deadline: float,
+    has_cuts: bool,
+) -> Outcome:
+    def prove(bound: float) -> None:
+        # A plan that was cut off is infeasible, or no cheaper than the best one.
+        cost = bound * formulation.unit
+        search.prove(min(cost, search.cost) if has_cuts or meets(search.cost, cost) else cost)
+
+    outcome = find_plans(search, formulation, method, deadline - monotonic(), on_bound=prove)
+    if outcome.status is not Status.INFEASIBLE:
+        prove(outcome.bound)
+    elif search.plan is None:
+        search.refute("no plan keeps every rule")
+    elif has_cuts:
+        search.prove(search.cost)
+    else:
+        raise SolverError(f"{method} called the problem infeasible although a plan is known")
+    return outcome

@@ -1,0 +1,1 @@
+"""Formulations and searches for the placement problem."""

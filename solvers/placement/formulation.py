@@ -1,0 +1,88 @@
+"""The placement problem as an integer linear model."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.model.placement.bounds import candidates
+from shardplan.model.placement.memory import nodes_by_device, peak_memory
+from shardplan.model.placement.problem import Placement, PlacementProblem, Transfers
+from shardplan.solvers.linear import Expr, LinearModel, total
+from shardplan.solvers.placement.assignment import Assignment
+from shardplan.solvers.placement.capacity import limit_memory
+from shardplan.solvers.placement.objective import Timing
+from shardplan.solvers.placement.pipeline import require_pipeline, with_twins_in_order
+from shardplan.solvers.search import Search
+
+PlacementSearch = Search[PlacementProblem, Placement]
+
+_TICKS_PER_TERM = 2**22
+"""Rounding loses under one tick per term, which is 2.4e-7 of the best cost in all."""
+
+
+class PlacementFormulation:
+    """A relaxation of the search's problem or, given `options` per node, a part of it."""
+
+    def __init__(self, search: PlacementSearch, options: NDArray[np.bool_] | None = None) -> None:
+        problem, hint = search.problem, search.plan
+        self.model = LinearModel()
+        # Options and users' constraints can tell apart devices that are otherwise alike.
+        symmetric = options is None and not search.constraints
+        twins = problem.twins if symmetric else [[d] for d in range(problem.num_devices)]
+        if hint and problem.contiguous:
+            hint = with_twins_in_order(problem, hint, twins)
+        options = candidates(problem) if options is None else options
+        self.assignment = Assignment(self.model, problem, options, hint)
+        limit_memory(self.assignment)
+        if problem.contiguous:
+            require_pipeline(self.assignment, twins)
+        self._minimise(min(search.cost, _cost_ceiling(problem)))
+
+    def decode(self, values: Sequence[int]) -> Placement:
+        return self.assignment.decode(values)
+
+    def cut_off(self, plan: Placement) -> None:
+        """Memory only grows with more nodes, so an overfull device rules out all its supersets."""
+        problem = self.assignment.problem
+        self.assignment.forbid(enumerate(plan))
+        for device, nodes in enumerate(nodes_by_device(problem, plan)):
+            capacity = problem.capacities[device]
+            if capacity is not None and peak_memory(problem, nodes) > capacity:
+                self.assignment.forbid((node, device) for node in nodes)
+
+    def decisions(self) -> Mapping[Hashable, Expr]:
+        """Keyed by (node name, device name)."""
+        problem = self.assignment.problem
+        return {
+            (node.name, device): literal
+            for node, literals in zip(problem.nodes, self.assignment.on, strict=True)
+            for device, literal in zip(problem.cluster.names, literals, strict=True)
+        }
+
+    def _minimise(self, ceiling: float) -> None:
+        problem = self.assignment.problem
+        num_terms = len(problem.workloads) * (problem.num_nodes + 2 * len(problem.edges) + 2)
+        horizon = _TICKS_PER_TERM * num_terms
+        self.unit = (ceiling or 1.0) / horizon
+        self.model.objective = total(
+            Timing(self.assignment, workload, self.unit, horizon + 1).cost()
+            for workload in problem.workloads
+        )
+
+
+def _cost_ceiling(problem: PlacementProblem) -> float:
+    """A cost that no placement exceeds: the worst of everything, one after another."""
+    devices = range(problem.num_devices)
+    links = {problem.cluster.link(source, target) for source in devices for target in devices}
+    uses = np.array([0 if t.resident else len(t.readers) + 1 for t in problem.tensors])
+    costs = []
+    for work in problem.workloads:
+        if problem.transfers is Transfers.STAGED:
+            moves = work.copy_times
+        else:
+            moves = np.max([link.latency + work.sizes / link.bandwidth for link in links], axis=0)
+        compute = work.times.max(axis=1, where=np.isfinite(work.times), initial=0).sum()
+        costs.append(work.weight * (compute + moves @ uses))
+    return math.fsum(costs)
