@@ -1,0 +1,1 @@
+"""Joins readers, planners and runtimes into the calls that `shardplan` exports."""

@@ -1,0 +1,60 @@
+"""What each planner provides, so that saving, checking, exporting and running are written once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
+
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.result import PlanT, ProblemT, Result, Source
+from shardplan.runtime.compare import RunOptions, RunReport
+from shardplan.solvers.driver import Planner
+
+_MODULES = {
+    "placement": "placement",
+    "reshard": "reshard",
+    "reshard-many": "reshard_many",
+    "sharding": "sharding",
+    "model-sharding": "model_sharding",
+}
+
+
+class Table(NamedTuple):
+    """Formatted text for the terminal and for reports."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Kind(Generic[ProblemT, PlanT]):
+    """One kind of plan. Its module in `shardplan.api` defines it as `KIND`.
+
+    Attributes
+    ----------
+    encode_problem, decode_problem
+        To and from plain data. A problem too large to embed may be read again from its source.
+    describe
+        The objective's name for people, and its unit as `format_cost` takes it.
+    exporters
+        By format. Each returns lines to show to the user.
+    """
+
+    planner: Planner[ProblemT, PlanT]
+    encode_problem: Callable[[ProblemT], Any]
+    decode_problem: Callable[[Any, Source | None], ProblemT]
+    encode_plan: Callable[[ProblemT, PlanT], Any]
+    decode_plan: Callable[[ProblemT, Any], PlanT]
+    describe: Callable[[ProblemT], tuple[str, str]]
+    tables: Callable[[ProblemT, PlanT], list[Table]]
+    exporters: Mapping[str, Callable[[Result[ProblemT, PlanT], PlanT, Path], list[str]]]
+    run: Callable[[Result[ProblemT, PlanT], PlanT, RunOptions], RunReport]
+
+
+def kind_of(planner: str) -> Kind[Any, Any]:
+    if planner not in _MODULES:
+        raise InputError(unknown_name("planner", planner, _MODULES))
+    kind: Kind[Any, Any] = import_module(f"shardplan.api.{_MODULES[planner]}").KIND
+    return kind

@@ -1,0 +1,32 @@
+"""A result in words and tables, for the terminal and for reports."""
+
+from shardplan.api.kinds import Table, kind_of
+from shardplan.api.plans import AnyResult
+from shardplan.model.units import format_cost
+
+
+def headline(result: AnyResult) -> str:
+    """The status, cost, bound and gap."""
+    name, unit = kind_of(result.planner).describe(result.problem)
+    if result.plan is None:
+        return f"{result.status}: {result.reason}"
+    text = f"{result.status}: {name} {format_cost(result.objective, unit)}"
+    if result.gap is not None:
+        text += f", bound {format_cost(result.bound, unit)}, gap {result.gap:.2%}"
+    return f"{text} ({result.method}, {result.seconds:.1f} s)"
+
+
+def result_tables(result: AnyResult) -> list[Table]:
+    """The planner's own tables, then each baseline beside the plan."""
+    kind = kind_of(result.planner)
+    name, unit = kind.describe(result.problem)
+    tables = [] if result.plan is None else kind.tables(result.problem, result.plan)
+    rows = [
+        (
+            baseline,
+            "no plan" if cost is None else format_cost(cost, unit),
+            f"{cost / result.objective:.2f}x" if cost is not None and result.objective else "-",
+        )
+        for baseline, cost in result.baselines.items()
+    ]
+    return tables + ([Table("Baselines", ("baseline", name, "ratio"), rows)] if rows else [])

@@ -1,0 +1,188 @@
+"""The placement planner."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import networkx as nx
+
+from shardplan.api.clusters import ClusterLike, load_cluster
+from shardplan.api.kinds import Kind, Table
+from shardplan.api.onnx_placement import (
+    PlacementResult,
+    export_annotated,
+    export_parts,
+    is_onnx,
+    read_onnx_problem,
+    run_model,
+)
+from shardplan.formats import placement_json, placement_networkx
+from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
+from shardplan.formats.onnx.stats import parse_budget
+from shardplan.model.cluster import Cluster
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.placement.build import with_cluster_rules
+from shardplan.model.placement.memory import nodes_by_device, peak_memory
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
+from shardplan.model.placement.timing import device_loads
+from shardplan.model.result import Result, Source
+from shardplan.model.units import format_bytes, format_cost
+from shardplan.solvers.driver import SolveOptions, solve
+from shardplan.solvers.placement.planner import PLANNER
+
+
+def place(
+    input: StrPath | PlacementProblem | nx.DiGraph,
+    *,
+    cluster: ClusterLike | None = None,
+    memory: int | str | None = None,
+    headroom: float | str | None = None,
+    dims: Mapping[str, int] | None = None,
+    objective: str | None = None,
+    contiguous: bool | None = None,
+    stats: StrPath | None = None,
+    profile: StrPath | None = None,
+    pins: Mapping[str, str] | None = None,
+    colocate: Sequence[Sequence[str]] = (),
+    **options: Unpack[SolveOptions],
+) -> PlacementResult:
+    """Decides which device runs each node.
+
+    Parameters
+    ----------
+    input
+        An ONNX model, a problem JSON, a networkx graph or a problem.
+    cluster
+        Presets such as "t4+cpu", a TOML file or a `Cluster`. It replaces the input's own.
+    memory
+        Each accelerator's capacity, or ONNX Runtime's "limit,file" setting.
+    headroom
+        What to leave free on each accelerator: "10%" or a size.
+    dims
+        Sizes for the model's symbolic dims.
+    objective
+        "serial", "throughput" or "latency". The default is the input's own, or "serial".
+    contiguous
+        Whether the devices must form a pipeline.
+    stats, profile
+        ONNX Runtime's memory statistics and profile, which `profile` records.
+    pins, colocate
+        Node-name patterns to put on a named device, and lists of patterns to keep together.
+    """
+    path = None if isinstance(input, PlacementProblem | nx.Graph) else Path(input)
+    if isinstance(memory, str) and "," in memory:
+        memory, budget_stats = parse_budget(memory, path or Path())
+        stats = stats or budget_stats
+    devices = None if cluster is None else load_cluster(cluster)
+    notes: list[str] = []
+    if path and is_onnx(path):
+        if devices is None:
+            raise InputError("a model needs a cluster, such as --cluster t4+cpu")
+        problem, notes = read_onnx_problem(path, devices, dims or {}, stats, profile)
+    elif dims or stats or profile:
+        raise InputError("dims, statistics and profiles apply only to ONNX models")
+    else:
+        problem = _read_problem(path or input, devices)
+    devices = load_cluster(problem.cluster, memory=memory, headroom=headroom)
+    problem = replace(
+        problem,
+        cluster=replace(
+            devices,
+            pins={**devices.pins, **(pins or {})},
+            colocate=(*devices.colocate, *map(tuple, colocate)),
+        ),
+        objective=problem.objective if objective is None else _objective(objective),
+        contiguous=problem.contiguous if contiguous is None else contiguous,
+    )
+    source = Source(path.absolute(), sha256(path), dict(dims or {})) if path else None
+    result = solve(PLANNER, with_cluster_rules(problem), **options)
+    return replace(result, source=source, notes=(*notes, *result.notes))
+
+
+def assignment(result: PlacementResult) -> dict[str, str]:
+    """A placement as device name by node name. It is empty if there is no plan."""
+    return placement_json.encode_placement(result.problem, result.plan) if result.plan else {}
+
+
+def from_networkx(graph: nx.DiGraph, cluster: ClusterLike | None = None) -> PlacementProblem:
+    """A problem from a graph whose nodes have a `time` and whose edges have a `size`."""
+    return placement_networkx.from_networkx(
+        graph, None if cluster is None else load_cluster(cluster)
+    )
+
+
+def to_networkx(placed: PlacementProblem | PlacementResult) -> nx.MultiDiGraph:
+    """A problem as a graph. The nodes of a result's graph also have a `device`."""
+    graph = placement_networkx.to_networkx(placed.problem if isinstance(placed, Result) else placed)
+    if isinstance(placed, Result):
+        nx.set_node_attributes(graph, assignment(placed), "device")
+    return graph
+
+
+def _read_problem(input: Any, cluster: Cluster | None) -> PlacementProblem:
+    if isinstance(input, PlacementProblem):
+        return (
+            placement_json.decode_problem(placement_json.encode_problem(input), cluster)
+            if cluster
+            else input
+        )
+    if isinstance(input, nx.Graph):
+        return placement_networkx.from_networkx(input, cluster)
+    with reading(input):
+        return placement_json.decode_problem(read_json(input), cluster)
+
+
+def _objective(name: str) -> Objective:
+    try:
+        return Objective(name.lower())
+    except ValueError:
+        raise InputError(unknown_name("objective", name, [o.value for o in Objective])) from None
+
+
+def _describe(problem: PlacementProblem) -> tuple[str, str]:
+    names = {
+        Objective.SERIAL: "predicted serial time",
+        Objective.THROUGHPUT: "predicted time per sample",
+        Objective.LATENCY: "predicted latency",
+    }
+    scope = " of a pipeline" if problem.contiguous else ""
+    return names[problem.objective] + scope, problem.unit
+
+
+def _tables(problem: PlacementProblem, placement: Placement) -> list[Table]:
+    loads = [(w.weight, device_loads(problem, w, placement)) for w in problem.workloads]
+    rows = []
+    for index, nodes in enumerate(nodes_by_device(problem, placement)):
+        peak, capacity = peak_memory(problem, nodes), problem.capacities[index]
+        rows.append(
+            (
+                problem.cluster.names[index],
+                str(len(nodes)),
+                format_bytes(peak),
+                "unlimited" if capacity is None else format_bytes(capacity),
+                f"{peak / capacity:.0%}" if capacity else "-",
+                format_cost(sum(weight * own[index] for weight, own in loads), problem.unit),
+            )
+        )
+    columns = ("device", "nodes", "memory", "capacity", "used", "predicted load")
+    return [Table("Devices", columns, rows)]
+
+
+def _export_problem(result: PlacementResult, placement: Placement, path: Path) -> list[str]:
+    protect = [result.source.path] if result.source else []
+    write_json(path, placement_json.encode_problem(result.problem), protect)
+    return []
+
+
+KIND = Kind(
+    PLANNER,
+    encode_problem=placement_json.encode_problem,
+    decode_problem=lambda document, source: placement_json.decode_problem(document),
+    encode_plan=placement_json.encode_placement,
+    decode_plan=placement_json.decode_placement,
+    describe=_describe,
+    tables=_tables,
+    exporters={"onnx": export_parts, "ort": export_annotated, "problem": _export_problem},
+    run=run_model,
+)

@@ -1,0 +1,153 @@
+"""What can be done with any result: save, load, check, export and run."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from shardplan.api.kinds import kind_of
+from shardplan.formats import plan as plan_file
+from shardplan.formats.arrays import Arrays, read_arrays, write_arrays
+from shardplan.formats.files import StrPath, reading, write_json
+from shardplan.model.errors import InputError, ShardplanError, unknown_name
+from shardplan.model.result import Evaluation, Limits, Result, Status, meets
+from shardplan.runtime.compare import RunOptions, RunReport
+
+AnyResult = Result[Any, Any]
+
+BACKENDS = ("sim",)
+
+
+def save(result: AnyResult, path: StrPath) -> None:
+    """Writes a result as a plan file, whole or not at all."""
+    kind, source = kind_of(result.planner), result.source
+    problem = kind.encode_problem(result.problem)
+    document = {
+        "format": plan_file.FORMAT,
+        "version": plan_file.VERSION,
+        "planner": result.planner,
+        "input": plan_file.encode_source(source, Path(path)) if source else None,
+        **plan_file.summary(result),
+        "limits": asdict(result.limits),
+        "plan": None if result.plan is None else kind.encode_plan(result.problem, result.plan),
+        "history": [list(progress) for progress in result.history],
+        "problem_sha256": _digest(problem),
+        "problem": problem,
+    }
+    write_json(Path(path), document, protect=[source.path] if source else [])
+
+
+def load(path: StrPath) -> AnyResult:
+    """Reads a plan file and evaluates its plan afresh.
+
+    A file that was edited keeps none of its claims: it has no bound, and its status is `feasible`,
+    or `unknown` if the plan breaks a rule.
+    """
+    path = Path(path)
+    with reading(path):
+        stored = plan_file.read_plan(path)
+        kind = kind_of(stored.planner)
+        source = plan_file.find_source(stored.input, path) if stored.input else None
+        problem = kind.decode_problem(stored.problem, source)
+        plan = None if stored.plan is None else kind.decode_plan(problem, stored.plan)
+        limits = Limits(**stored.limits.model_dump())
+    evaluation = None if plan is None else kind.planner.evaluate(problem, plan)
+    result = Result(
+        stored.planner,
+        problem,
+        stored.status,
+        plan,
+        evaluation,
+        stored.bound,
+        stored.method,
+        stored.seconds,
+        stored.baselines,
+        tuple(stored.history),
+        limits,
+        stored.reason,
+        tuple(stored.notes),
+        stored.interrupted,
+        source,
+    )
+    if _digest(stored.problem) == stored.problem_sha256 and _agrees(stored, evaluation):
+        return result
+    return replace(
+        result,
+        status=Status.FEASIBLE if evaluation and evaluation.feasible else Status.UNKNOWN,
+        bound=None,
+        method="edited",
+        history=(),
+        notes=(*result.notes, "the file was edited, so its recorded cost and bound do not apply"),
+    )
+
+
+def check(plan: AnyResult | StrPath) -> Evaluation:
+    """Evaluates a result or a plan file. Raises `InputError` if its input file has changed."""
+    result = with_plan(plan)
+    return kind_of(result.planner).planner.evaluate(result.problem, result.plan)
+
+
+def export(plan: AnyResult | StrPath, format: str, path: StrPath) -> list[str]:
+    """Writes a plan for another program, and returns what its user needs to know."""
+    result = _feasible(plan)
+    exporters = kind_of(result.planner).exporters
+    if format not in exporters:
+        raise InputError(
+            unknown_name(f"export format for a {result.planner} plan,", format, exporters)
+        )
+    return exporters[format](result, result.plan, Path(path))
+
+
+def run(
+    plan: AnyResult | StrPath,
+    *,
+    backend: str = "sim",
+    inputs: Arrays | StrPath | None = None,
+    outputs: StrPath | None = None,
+    seed: int = 0,
+) -> RunReport:
+    """Executes a plan and compares its outputs with those of the unsplit computation.
+
+    `inputs` are arrays by name or an .npz file, and seeded random where left out.
+    """
+    if backend not in BACKENDS:
+        raise InputError(unknown_name("backend", backend, BACKENDS))
+    result = _feasible(plan)
+    arrays = inputs if inputs is None or isinstance(inputs, Mapping) else read_arrays(Path(inputs))
+    report = kind_of(result.planner).run(result, result.plan, RunOptions(backend, arrays, seed))
+    if outputs is not None:
+        write_arrays(Path(outputs), report.outputs)
+    return report
+
+
+def with_plan(plan: AnyResult | StrPath) -> AnyResult:
+    """A result that has a plan, and whose input is as it was."""
+    result = plan if isinstance(plan, Result) else load(plan)
+    if result.source:
+        plan_file.verify_source(result.source)
+    if result.plan is None:
+        raise ShardplanError(f"there is no plan: {result.reason}")
+    return result
+
+
+def _feasible(plan: AnyResult | StrPath) -> AnyResult:
+    result = with_plan(plan)
+    for violation in (
+        kind_of(result.planner).planner.evaluate(result.problem, result.plan).violations
+    ):
+        raise ShardplanError(f"the plan is infeasible: {violation}")
+    return result
+
+
+def _agrees(stored: plan_file.PlanSchema, evaluation: Evaluation | None) -> bool:
+    if evaluation is None or stored.objective is None:
+        return evaluation is None and stored.objective is None
+    same_cost = abs(evaluation.cost - stored.objective) <= 1e-9 * stored.objective
+    proven = stored.bound is not None and meets(stored.bound, stored.objective)
+    return evaluation.feasible and same_cost and (proven or stored.status is Status.FEASIBLE)
+
+
+def _digest(document: Any) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Runs suites of experiments and summarises their results."""

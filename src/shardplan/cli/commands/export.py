@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import click
+
+from shardplan.cli.options import PATH, json_option
+
+
+@click.command("export")
+@click.argument("plan", type=PATH)
+@click.option("--format", required=True, metavar="NAME", help="onnx, ort or problem.")
+@click.option("-o", "--output", type=PATH, required=True, help="The file or folder to write.")
+@json_option
+def command(plan: Path, format: str, output: Path, as_json: bool) -> None:
+    """Write a plan in a form that another program reads."""
+    from shardplan.api.plans import export
+    from shardplan.cli.display import print_json
+
+    lines = export(plan, format.lower(), output)
+    if as_json:
+        print_json({"output": str(output), "notes": lines})
+    else:
+        click.echo("\n".join(lines or [f"wrote {output}"]))

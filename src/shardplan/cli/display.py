@@ -1,0 +1,103 @@
+"""What commands print."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+from rich import box, progress, table
+from rich.console import Console
+
+from shardplan.api.kinds import Table
+from shardplan.api.overview import headline, result_tables
+from shardplan.api.plans import AnyResult, save
+from shardplan.formats.plan import summary
+from shardplan.model.errors import InputError
+from shardplan.model.result import Progress
+
+_SECONDS_BETWEEN_LINES = 1.0
+
+
+def run_planner(
+    planner: Callable[..., AnyResult],
+    *inputs: Any,
+    output: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Solves with live progress, saves and prints the result, and exits with its status."""
+    if output and output.is_dir():
+        raise InputError(f"{output} is a folder; name a file for the plan")
+    given = {name: value for name, value in options.items() if value is not None}
+    with _live_progress() as on_progress:
+        result = planner(*inputs, on_progress=on_progress, **given)
+    if as_json:
+        print_json(summary(result))
+    elif result.plan is not None:
+        click.echo(headline(result))
+        print_tables(result_tables(result))
+    print_notes(result.notes)
+    if result.plan is None:
+        click.echo(f"{result.status}: {result.reason}", err=True)
+        raise click.exceptions.Exit(1)
+    if output:
+        save(result, output)
+        click.echo(f"wrote {output}", err=True)
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    """JSON has no infinity, so such a figure is printed as null."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in document.items()
+    }
+    click.echo(json.dumps(finite, allow_nan=False))
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        click.echo(f"note: {note}", err=True)
+
+
+def print_tables(tables: Iterable[Table]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    for content in tables:
+        drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for index, column in enumerate(content.columns):
+            drawn.add_column(column, justify="right" if index else "left", overflow="fold")
+        for row in content.rows:
+            drawn.add_row(*row)
+        console.print()
+        console.print(drawn)
+
+
+@contextmanager
+def _live_progress() -> Iterator[Callable[[Progress], None]]:
+    """A status line on a terminal, and otherwise at most one line a second."""
+    console = Console(stderr=True)
+    columns = (progress.SpinnerColumn(), progress.TimeElapsedColumn())
+    text = progress.TextColumn("{task.description}", markup=False)
+    live = progress.Progress(
+        *columns, text, console=console, transient=True, disable=not console.is_terminal
+    )
+    task = live.add_task("reading")
+    last_line = -math.inf
+
+    def show(state: Progress) -> None:
+        nonlocal last_line
+        line = "no plan yet"
+        if state.objective is not None:
+            gap = 1 - (state.bound or 0) / state.objective if state.objective else 0
+            line = f"cost {state.objective:.6g} ({state.method}), gap {gap:.2%}"
+        live.update(task, description=line)
+        due = state.seconds >= last_line + _SECONDS_BETWEEN_LINES
+        if not console.is_terminal and state.objective is not None and due:
+            click.echo(f"{state.seconds:6.1f} s  {line}", err=True)
+            last_line = state.seconds
+
+    with live:
+        yield show

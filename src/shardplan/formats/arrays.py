@@ -1,0 +1,33 @@
+"""Named arrays in .npz files."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.formats.files import reading, staged
+from shardplan.model.errors import InputError
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    with reading(path), path.open("rb") as file:
+        try:
+            return dict(np.lib.npyio.NpzFile(file))
+        except (zipfile.BadZipFile, ValueError) as error:
+            raise InputError(f"not an .npz file of plain arrays: {error}") from error
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    # np.savez takes names as keywords, which fails for an array named "file".
+    with (
+        staged(path.absolute().parent) as scratch,
+        zipfile.ZipFile(scratch / path.name, "w") as npz,
+    ):
+        for name, array in arrays.items():
+            with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

@@ -1,0 +1,127 @@
+"""Reading files with errors that name them, and writing files whole or not at all."""
+
+import gzip
+import hashlib
+import json
+import os
+import tempfile
+import tomllib
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shardplan.model.errors import InputError, ShardplanError
+
+StrPath = str | os.PathLike[str]
+
+MAX_FILE_BYTES = 2**30
+"""The largest text file that is read, after unpacking."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong while a file is read into one error that names the file."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: nested too deeply") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    """The file's content, unpacked if its name ends in .gz."""
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        content = b""
+        while chunk := file.read(2**26):
+            content += chunk
+            if len(content) > MAX_FILE_BYTES:
+                raise InputError(f"larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
+def read_text(path: Path) -> str:
+    return read_bytes(path).decode("utf-8-sig")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(read_bytes(path), object_pairs_hook=_without_repeats)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return tomllib.loads(read_text(path))
+
+
+def sha256(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def staged(folder: Path, protect: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yields a scratch folder whose files move into `folder` once all are written.
+
+    JSON files move last, since they describe the others. No file in `protect` is replaced.
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as scratch:
+            yield Path(scratch)
+            files = sorted(Path(scratch).iterdir(), key=lambda file: file.suffix == ".json")
+            kept = {path.resolve() for path in protect}
+            for file in files:
+                if (folder / file.name).resolve() in kept:
+                    raise InputError(f"{folder / file.name} is an input; choose another output")
+                if (folder / file.name).is_dir():
+                    raise InputError(f"{folder / file.name} is a folder; name a file")
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            for file in files:
+                file.replace(folder / file.name)
+    except OSError as error:
+        raise ShardplanError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+def write_text(path: Path, text: str, protect: Iterable[Path] = ()) -> None:
+    with staged(path.absolute().parent, protect) as scratch:
+        (scratch / path.absolute().name).write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, document: Any, protect: Iterable[Path] = ()) -> None:
+    write_text(path, format_json(document) + "\n", protect)
+
+
+def format_json(document: Any, depth: int = 3, margin: str = "") -> str:
+    """Indents only the outer levels, so that a node or a step takes one line."""
+    items = list(document.values()) if isinstance(document, dict) else document
+    is_table = isinstance(document, list) and any(isinstance(i, dict | list) for i in items[:1])
+    if not depth or not document or not (isinstance(document, dict) or is_table):
+        return json.dumps(document, allow_nan=False, ensure_ascii=False)
+    inner = margin + "  "
+    lines = [format_json(item, depth - 1, inner) for item in items]
+    if isinstance(document, dict):
+        keys = (json.dumps(str(key), ensure_ascii=False) for key in document)
+        lines = [f"{key}: {line}" for key, line in zip(keys, lines, strict=True)]
+    opening, closing = "{}" if isinstance(document, dict) else "[]"
+    return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{margin}{closing}"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document = dict(pairs)
+    if len(document) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise InputError(f"the key {key!r} appears twice in one object")
+            seen.add(key)
+    return document

@@ -1,0 +1,1 @@
+"""ONNX models, and the files that ONNX Runtime writes about them."""

@@ -1,0 +1,67 @@
+"""Matches ONNX Runtime's profile and statistics to a model's nodes, and says what is left over."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from shardplan.formats.onnx.model import OnnxModel, needs, positions, subgraphs
+from shardplan.formats.onnx.profile import Profile
+from shardplan.formats.onnx.stats import row_name
+from shardplan.model.errors import InputError, some_of
+from shardplan.model.placement.build import MeasuredTimes
+
+_ADVICE = "`shardplan profile` records files that match"
+
+
+def match_times(model: OnnxModel, profile: Profile) -> tuple[MeasuredTimes, list[str]]:
+    """Seconds by device kind and node name, and notes on the nodes without a time."""
+    times: dict[str, dict[str, float]] = defaultdict(dict)
+    unmatched = []
+    for node, position in positions(model.graph).items():
+        if record := profile.find(node.name, node.op_type, position):
+            for kind in record.runs:
+                times[kind][model.names[node]] = record.seconds(kind)
+        elif not model.is_folded(node):
+            unmatched.append(model.names[node])
+    if not times:
+        raise InputError(f"no event in the profile belongs to {model.path.name}; {_ADVICE}")
+    note = f"{len(unmatched)} nodes are not in the profile, and are timed by the cost model"
+    return dict(times), [f"{note}: {some_of(unmatched)}"] if unmatched else []
+
+
+def match_charges(model: OnnxModel, rows: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
+    """Bytes by node name, and notes on the rows and nodes that found no partner.
+
+    The rows of a subgraph go to its node, and those of a folded node to its first reader.
+    """
+    unused = dict(rows)
+    charges: dict[str, int] = {}
+    deferred: dict[ir.Node | None, int] = {}
+    unmatched = []
+    for node in model.order:
+        inner = [step for body in subgraphs(node) for step in body.all_nodes()]
+        found = [unused.pop(key) for key in map(_row_name, [node, *inner]) if key in unused]
+        charge = sum(found) + sum(deferred.pop(value.producer(), 0) for value in needs(node))
+        if model.is_folded(node):
+            deferred[node] = charge
+        elif found:
+            charges[model.names[node]] = charge
+        else:
+            unmatched.append(model.names[node])
+    if not charges:
+        raise InputError(f"no row of the statistics belongs to {model.path.name}; {_ADVICE}")
+    notes = []
+    if unused:
+        notes.append(f"{len(unused)} rows of the statistics match no node: {some_of(unused)}")
+    if unmatched:
+        notes.append(
+            f"{len(unmatched)} nodes have no row in the statistics, and are charged an estimate "
+            f"where ONNX Runtime would charge nothing: {some_of(unmatched)}"
+        )
+    return charges, notes
+
+
+def _row_name(node: ir.Node) -> str:
+    tensors = [(value.name or "") if value else "" for value in (*node.inputs, *node.outputs)]
+    return row_name(node.name, node.op_type, tensors)

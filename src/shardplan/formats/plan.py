@@ -1,0 +1,103 @@
+"""The plan file: the part that all planners share."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from shardplan.formats.files import read_json, sha256
+from shardplan.formats.schema import Schema, validate
+from shardplan.model.errors import InputError
+from shardplan.model.result import Progress, Result, Source, Status
+
+FORMAT, VERSION = "shardplan-plan", 1
+
+Cost = int | float
+
+
+class InputSchema(Schema):
+    path: str
+    relative_path: str
+    sha256: str
+    dims: dict[str, int] = Field(default_factory=dict)
+
+
+class LimitsSchema(Schema):
+    time_limit: float
+    workers: int
+    seed: int
+
+
+class PlanSchema(Schema):
+    format: Literal["shardplan-plan"]
+    version: Literal[1]
+    planner: str
+    input: InputSchema | None
+    status: Status
+    objective: Cost | None
+    bound: Cost | None
+    gap: float | None
+    method: str | None
+    seconds: float
+    baselines: dict[str, Cost | None]
+    memory: dict[str, int]
+    reason: str | None
+    notes: list[str]
+    interrupted: bool
+    limits: LimitsSchema
+    plan: Any
+    history: list[Progress]
+    problem_sha256: str
+    problem: Any
+
+
+def summary(result: Result[Any, Any]) -> dict[str, Any]:
+    """A result's figures as plain data: what `--json` prints, and the head of a plan file."""
+    return {
+        "status": result.status.value,
+        "objective": result.objective,
+        "bound": result.bound,
+        "gap": result.gap,
+        "method": result.method,
+        "seconds": result.seconds,
+        "baselines": dict(result.baselines),
+        "memory": dict(result.evaluation.memory) if result.evaluation else {},
+        "reason": result.reason,
+        "notes": list(result.notes),
+        "interrupted": result.interrupted,
+    }
+
+
+def read_plan(path: Path) -> PlanSchema:
+    document = read_json(path)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError("not a shardplan plan file")
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise InputError(f"plan format {version} needs a newer shardplan")
+    return validate(PlanSchema, document)
+
+
+def encode_source(source: Source, plan_path: Path) -> dict[str, Any]:
+    """Both paths are kept, so that a plan can be moved alone or together with its input."""
+    return {
+        "path": str(source.path),
+        "relative_path": os.path.relpath(source.path, plan_path.absolute().parent),
+        "sha256": source.sha256,
+        "dims": dict(source.dims),
+    }
+
+
+def find_source(entry: InputSchema, plan_path: Path) -> Source:
+    """The input file that still has the recorded content, or else the likeliest place for it."""
+    places = [plan_path.absolute().parent / entry.relative_path, Path(entry.path)]
+    present = [place for place in places if place.is_file()]
+    intact = (place for place in present if sha256(place) == entry.sha256)
+    return Source(next(intact, (present or places[1:])[0]), entry.sha256, entry.dims)
+
+
+def verify_source(source: Source) -> None:
+    if not source.path.is_file():
+        raise InputError(f"the plan's input {source.path} is missing")
+    if sha256(source.path) != source.sha256:
+        raise InputError(f"the plan's input {source.path} has changed since the plan was made")

@@ -1,0 +1,51 @@
+"""Validation of the documents that users write, with one readable error."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from shardplan.model.errors import InputError, unknown_name
+
+
+class Schema(BaseModel):
+    """Keys may be in any letter case. An unknown key is an error that suggests the nearest."""
+
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        fields = cls.__pydantic_fields__
+        if not isinstance(data, dict) or data.keys() <= fields.keys():
+            return data
+        cleaned = {}
+        for key, value in data.items():
+            name = str(key).strip().lower().replace("-", "_")
+            if name not in fields:
+                raise InputError(unknown_name("key", str(key), fields))
+            if name in cleaned:
+                raise InputError(f"the key {name!r} appears twice")
+            cleaned[name] = value
+        return cleaned
+
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+def validate(schema: type[ModelT], document: Any) -> ModelT:
+    """Checks a document. The error gives the place, as in `devices[0].memory`, and the cause."""
+    try:
+        return schema.model_validate(document)
+    except ValidationError as failure:
+        error = max(failure.errors(), key=lambda error: error["type"] == "value_error")
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+        place = "".join(steps).lstrip(".")
+        if error["type"] == "value_error":
+            cause = str(error["ctx"]["error"])
+        elif error["type"] == "missing":
+            cause = "this key is required"
+        elif error["type"] == "model_type":
+            cause = f"expected keys and values, not {error['input']!r:.60}"
+        else:
+            cause = f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r:.60}"
+        raise InputError(f"{place}: {cause}" if place else cause) from None

@@ -1,0 +1,63 @@
+"""The outcome of running a plan, and the comparison that decides it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardplan.formats.arrays import Arrays
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """`backend` is "sim" or "mpi". Inputs that are not given are drawn with `seed`."""
+
+    backend: str = "sim"
+    inputs: Arrays | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """How a plan's outputs compare with the reference.
+
+    Attributes
+    ----------
+    collectives
+        How often each kind of communication ran.
+    details
+        Further counts that a planner reports, as plain data.
+    """
+
+    matches: bool
+    max_abs_error: float
+    collectives: Mapping[str, int]
+    outputs: Arrays = field(repr=False)
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+def compare(outputs: Mapping[str, Any], expected: Mapping[str, Any]) -> tuple[bool, float]:
+    """Whether all outputs match, and the largest absolute difference.
+
+    Integers must be equal. Floats may differ by 1e-4 (1e-2 below 32 bits), plus that share of
+    the expected value. NaN matches only NaN.
+    """
+    verdicts = [_compare(outputs.get(name), reference) for name, reference in expected.items()]
+    return all(matches for matches, _ in verdicts), max((error for _, error in verdicts), default=0)
+
+
+def _compare(actual: Any, expected: Any) -> tuple[bool, float]:
+    if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
+        return compare(*({str(i): a for i, a in enumerate(side)} for side in (actual, expected)))
+    if not isinstance(actual, np.ndarray) or np.shape(actual) != np.shape(expected):
+        return False, math.inf
+    left, right = actual.astype(np.float64), expected.astype(np.float64)
+    same = (left == right) | (np.isnan(left) & np.isnan(right))
+    errors = np.nan_to_num(np.abs(left[~same] - right[~same]), nan=math.inf, posinf=math.inf)
+    if expected.dtype.kind in "iub":
+        return bool(np.array_equal(actual, expected)), float(errors.max(initial=0))
+    tolerance = 1e-4 if expected.dtype.itemsize >= 4 else 1e-2
+    close = np.allclose(left, right, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return bool(close), float(errors.max(initial=0))
