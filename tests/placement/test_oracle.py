@@ -1,0 +1,74 @@
+"""Every formulation against exhaustive search. SHARDPLAN_SEEDS=500 makes it a long campaign."""
+
+import os
+
+import pytest
+from ortools.sat.python import cp_model
+
+from shardplan.heuristics.placement.packing import DeviceMemory
+from shardplan.model.placement.bounds import lower_bound
+from shardplan.model.placement.evaluate import evaluate
+from shardplan.model.placement.memory import peak_memory
+from shardplan.model.placement.problem import Objective
+from shardplan.model.result import Limits, Status
+from shardplan.solvers.backend import Request
+from shardplan.solvers.cpsat import to_native
+from shardplan.solvers.driver import solve
+from shardplan.solvers.placement.formulation import PlacementFormulation
+from shardplan.solvers.placement.planner import PLANNER
+from shardplan.solvers.search import Search
+from tests.placement.random_problems import brute_force, random_problem
+
+SEEDS = range(int(os.environ.get("SHARDPLAN_SEEDS", 8)))
+
+every_kind = pytest.mark.parametrize(
+    ("objective", "contiguous", "staged"),
+    [(o, c, s) for o in Objective for c in (False, True) for s in (False, True)],
+)
+
+
+@every_kind
+@pytest.mark.parametrize("method", ["cpsat", "mip"])
+def test_solvers_agree_with_brute_force(method, objective, contiguous, staged):
+    for seed in SEEDS:
+        problem = random_problem(seed, objective, contiguous, staged)
+        best = brute_force(problem)
+        result = solve(
+            PLANNER, problem, method=method, workers=1 + seed % 2, warm_start=seed % 4 > 1
+        )
+        assert not result.notes, seed
+        assert result.status is (Status.INFEASIBLE if best is None else Status.OPTIMAL), seed
+        if best is not None:
+            assert result.objective == pytest.approx(best, rel=1e-6), seed
+            assert lower_bound(problem) <= best * (1 + 1e-12), seed
+
+
+@every_kind
+def test_warm_start_is_complete_and_feasible(objective, contiguous, staged):
+    checked = 0
+    for seed in range(20):
+        problem = random_problem(seed, objective, contiguous, staged)
+        search = Search(problem, evaluate, Limits())
+        plan = PLANNER.heuristics["greedy"](problem, Limits())
+        if plan is None or not search.offer(plan, "greedy").feasible:
+            continue
+        formulation = PlacementFormulation(search)
+        native = to_native(Request(formulation.model, Limits(), hinted=True))
+        assert len(native.proto.solution_hint.vars) == len(native.proto.variables)
+        solver = cp_model.CpSolver()
+        solver.parameters.num_workers = 1
+        solver.parameters.fix_variables_to_their_hinted_value = True
+        assert solver.solve(native) == cp_model.OPTIMAL, seed
+        assert solver.objective_value * formulation.unit <= search.cost * (1 + 1e-12)
+        checked += 1
+    assert checked >= 5
+
+
+def test_incremental_memory_agrees_with_the_evaluator_to_the_byte():
+    for seed in range(100):
+        problem = random_problem(seed, Objective.SERIAL, False)
+        nodes = [v for v in reversed(range(problem.num_nodes)) if (seed >> v) % 2 or not v]
+        need = peak_memory(problem, nodes)
+        for capacity in (need, need - 1):
+            memory = DeviceMemory(problem, capacity)
+            assert all(memory.try_add([node]) for node in nodes) == (capacity == need)
