@@ -1,7 +1,7 @@
 """The one driver: heuristics first, then a solver in a child process if they leave a gap."""
 
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, Unpack
 
@@ -108,7 +108,9 @@ def solve(
             baselines = dict.fromkeys(heuristics)
         else:
             search.prove(planner.lower_bound(problem))
-            _run_heuristics(search, heuristics, _BASELINE_SHARE if strategy else 1.0, baselines)
+            share = _BASELINE_SHARE if strategy else 1.0
+            asked_for = options.get("heuristics", {}) if strategy else heuristics
+            _run_heuristics(search, heuristics, share, baselines, explain=asked_for)
         if strategy and not search.finished:
             run_in_child(search, strategy)
     except KeyboardInterrupt:
@@ -156,6 +158,7 @@ def _run_heuristics(
     heuristics: Mapping[str, Heuristic[ProblemT, PlanT]],
     share: float,
     baselines: dict[str, float | None],
+    explain: Container[str],
 ) -> None:
     for name, heuristic in heuristics.items():
         if search.plan is not None and not search.remaining:
@@ -164,5 +167,5 @@ def _run_heuristics(
         plan = heuristic(search.problem, search.share(share))
         evaluation = None if plan is None else search.offer(plan, name)
         baselines[name] = evaluation.cost if evaluation and evaluation.feasible else None
-        if evaluation and not evaluation.feasible and len(heuristics) == 1:
+        if evaluation and not evaluation.feasible and name in explain:
             search.note(f"the plan from {name} is infeasible: {evaluation.violations[0]}")

@@ -15,6 +15,9 @@ from shardplan.model.errors import InputError
 Placement = tuple[int, ...]
 """A plan: the device index of each node."""
 
+MAX_NODES = 1_000_000
+MAX_DEVICES = 256
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
@@ -136,6 +139,12 @@ class PlacementProblem:
     def __post_init__(self) -> None:
         if not self.nodes:
             raise InputError("the graph has no nodes to place")
+        for what, count, limit in (
+            ("nodes", self.num_nodes, MAX_NODES),
+            ("devices", self.num_devices, MAX_DEVICES),
+        ):
+            if count > limit:
+                raise InputError(f"a placement may have {limit:,} {what}, not {count:,}")
         name, count = Counter(node.name for node in self.nodes).most_common(1)[0]
         if count > 1:
             raise InputError(f"{count} nodes are named {name!r}")

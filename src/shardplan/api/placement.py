@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import networkx as nx
 
@@ -17,10 +17,10 @@ from shardplan.api.onnx_placement import (
     read_onnx_problem,
     run_model,
 )
-from shardplan.formats import placement_json, placement_networkx
-from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
+from shardplan.api.placement_inputs import read_problem, read_start
+from shardplan.formats import placement_benchmark, placement_json, placement_networkx
+from shardplan.formats.files import StrPath, sha256, write_json
 from shardplan.formats.onnx.stats import parse_budget
-from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.placement.build import with_cluster_rules
 from shardplan.model.placement.memory import nodes_by_device, peak_memory
@@ -45,6 +45,7 @@ def place(
     profile: StrPath | None = None,
     pins: Mapping[str, str] | None = None,
     colocate: Sequence[Sequence[str]] = (),
+    start: StrPath | Mapping[str, str] | None = None,
     **options: Unpack[SolveOptions],
 ) -> PlacementResult:
     """Decides which device runs each node.
@@ -52,7 +53,7 @@ def place(
     Parameters
     ----------
     input
-        An ONNX model, a problem JSON, a networkx graph or a problem.
+        An ONNX model, a problem or benchmark JSON, a networkx graph or a problem.
     cluster
         Presets such as "t4+cpu", a TOML file or a `Cluster`. It replaces the input's own.
     memory
@@ -69,12 +70,16 @@ def place(
         ONNX Runtime's memory statistics and profile, which `profile` records.
     pins, colocate
         Node-name patterns to put on a named device, and lists of patterns to keep together.
+    start
+        A split, a plan file, or device names by node name. It becomes the baseline and warm
+        start "start", and `method="start"` only scores it.
     """
     path = None if isinstance(input, PlacementProblem | nx.Graph) else Path(input)
     if isinstance(memory, str) and "," in memory:
         memory, budget_stats = parse_budget(memory, path or Path())
         stats = stats or budget_stats
     devices = None if cluster is None else load_cluster(cluster)
+    goal = None if objective is None else _objective(objective)
     notes: list[str] = []
     if path and is_onnx(path):
         if devices is None:
@@ -83,7 +88,7 @@ def place(
     elif dims or stats or profile:
         raise InputError("dims, statistics and profiles apply only to ONNX models")
     else:
-        problem = _read_problem(path or input, devices)
+        problem = read_problem(path or input, devices, goal)
     devices = load_cluster(problem.cluster, memory=memory, headroom=headroom)
     problem = replace(
         problem,
@@ -92,10 +97,13 @@ def place(
             pins={**devices.pins, **(pins or {})},
             colocate=(*devices.colocate, *map(tuple, colocate)),
         ),
-        objective=problem.objective if objective is None else _objective(objective),
+        objective=goal or problem.objective,
         contiguous=problem.contiguous if contiguous is None else contiguous,
     )
     source = Source(path.absolute(), sha256(path), dict(dims or {})) if path else None
+    if start is not None:
+        given = read_start(problem, start)
+        options["heuristics"] = {"start": lambda *_: given, **options.get("heuristics", {})}
     result = solve(PLANNER, with_cluster_rules(problem), **options)
     return replace(result, source=source, notes=(*notes, *result.notes))
 
@@ -118,19 +126,6 @@ def to_networkx(placed: PlacementProblem | PlacementResult) -> nx.MultiDiGraph:
     if isinstance(placed, Result):
         nx.set_node_attributes(graph, assignment(placed), "device")
     return graph
-
-
-def _read_problem(input: Any, cluster: Cluster | None) -> PlacementProblem:
-    if isinstance(input, PlacementProblem):
-        return (
-            placement_json.decode_problem(placement_json.encode_problem(input), cluster)
-            if cluster
-            else input
-        )
-    if isinstance(input, nx.Graph):
-        return placement_networkx.from_networkx(input, cluster)
-    with reading(input):
-        return placement_json.decode_problem(read_json(input), cluster)
 
 
 def _objective(name: str) -> Objective:
@@ -175,6 +170,12 @@ def _export_problem(result: PlacementResult, placement: Placement, path: Path) -
     return []
 
 
+def _export_split(result: PlacementResult, placement: Placement, path: Path) -> list[str]:
+    protect = [result.source.path] if result.source else []
+    write_json(path, placement_benchmark.encode_split(result.problem, placement), protect)
+    return []
+
+
 KIND = Kind(
     PLANNER,
     encode_problem=placement_json.encode_problem,
@@ -183,6 +184,11 @@ KIND = Kind(
     decode_plan=placement_json.decode_placement,
     describe=_describe,
     tables=_tables,
-    exporters={"onnx": export_parts, "ort": export_annotated, "problem": _export_problem},
+    exporters={
+        "onnx": export_parts,
+        "ort": export_annotated,
+        "split": _export_split,
+        "problem": _export_problem,
+    },
     run=run_model,
 )

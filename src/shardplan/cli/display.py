@@ -34,18 +34,26 @@ def run_planner(
     given = {name: value for name, value in options.items() if value is not None}
     with _live_progress() as on_progress:
         result = planner(*inputs, on_progress=on_progress, **given)
+    # Saving comes first, so that a closed pipe cannot lose the plan, nor a full disk the figures.
+    try:
+        if output and result.plan is not None:
+            save(result, output)
+    finally:
+        _print_result(result, as_json)
+    if result.plan is None:
+        click.echo(f"{result.status}: {result.reason}", err=True)
+        raise click.exceptions.Exit(1)
+    if output:
+        click.echo(f"wrote {output}", err=True)
+
+
+def _print_result(result: AnyResult, as_json: bool) -> None:
     if as_json:
         print_json(summary(result))
     elif result.plan is not None:
         click.echo(headline(result))
         print_tables(result_tables(result))
     print_notes(result.notes)
-    if result.plan is None:
-        click.echo(f"{result.status}: {result.reason}", err=True)
-        raise click.exceptions.Exit(1)
-    if output:
-        save(result, output)
-        click.echo(f"wrote {output}", err=True)
 
 
 def print_json(document: Mapping[str, Any]) -> None:

@@ -169,14 +169,20 @@ def encode_placement(problem: PlacementProblem, placement: Placement) -> dict[st
 
 
 def decode_placement(problem: PlacementProblem, homes: Any) -> Placement:
+    """A node that is left out follows the nodes that it is colocated with."""
     if not isinstance(homes, Mapping):
         raise InputError("expected a device name for each node name")
     names = dict.fromkeys(node.name for node in problem.nodes)
     for name in homes.keys() - names.keys():
         raise InputError(unknown_name("node", str(name), names))
-    for name in names.keys() - homes.keys():
-        raise InputError(f"node {name!r} has no device")
-    return tuple(problem.cluster.index(str(homes[name])) for name in names)
+    groups = dict(zip(names, problem.group_of, strict=True))
+    group_homes = {groups[name]: home for name, home in homes.items()}
+    for name in names:
+        if groups[name] not in group_homes:
+            raise InputError(f"node {name!r} has no device")
+    return tuple(
+        problem.cluster.index(str(homes.get(name, group_homes[groups[name]]))) for name in names
+    )
 
 
 def _index(what: str, entries: Sequence[NodeSchema | TensorSchema]) -> dict[str, int]:

@@ -7,7 +7,12 @@ from shardplan.cli.options import PATH, json_option
 
 @click.command("export")
 @click.argument("plan", type=PATH)
-@click.option("--format", required=True, metavar="NAME", help="onnx, ort or problem.")
+@click.option(
+    "--format",
+    required=True,
+    metavar="NAME",
+    help="onnx, ort, split, problem, transfers or iopddl.",
+)
 @click.option("-o", "--output", type=PATH, required=True, help="The file or folder to write.")
 @json_option
 def command(plan: Path, format: str, output: Path, as_json: bool) -> None:

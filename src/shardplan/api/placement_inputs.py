@@ -1,0 +1,43 @@
+"""Problems and starting plans for `place`, from everything but ONNX."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+
+from shardplan.formats import placement_benchmark, placement_json, placement_networkx
+from shardplan.formats import plan as plan_file
+from shardplan.formats.files import StrPath, read_json, reading
+from shardplan.model.cluster import Cluster
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
+
+
+def read_problem(
+    input: Any, cluster: Cluster | None, objective: Objective | None
+) -> PlacementProblem:
+    """A problem from a problem, a networkx graph or the path of a JSON file."""
+    if isinstance(input, PlacementProblem):
+        if cluster is None:
+            return input
+        return placement_json.decode_problem(placement_json.encode_problem(input), cluster)
+    if isinstance(input, nx.Graph):
+        return placement_networkx.from_networkx(input, cluster)
+    with reading(input):
+        document = read_json(input)
+        if placement_benchmark.is_instance(document):
+            return placement_benchmark.decode_instance(document, objective, cluster)
+        return placement_json.decode_problem(document, cluster)
+
+
+def read_start(problem: PlacementProblem, start: StrPath | Mapping[str, str]) -> Placement:
+    """A placement from device names by node name, or from a split or a plan file."""
+    if isinstance(start, Mapping):
+        return placement_json.decode_placement(problem, start)
+    with reading(Path(start)):
+        document = read_json(Path(start))
+        if placement_benchmark.is_split(document):
+            document = placement_benchmark.decode_split(problem, document)
+        elif isinstance(document, dict) and document.get("format") == plan_file.FORMAT:
+            document = document.get("plan")
+        return placement_json.decode_placement(problem, document)
