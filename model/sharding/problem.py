@@ -1,0 +1,127 @@
+"""The sharding problem: one strategy per node, priced on nodes and edges, under a memory limit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from shardplan.model.errors import InputError
+from shardplan.model.sharding.memory import Timeline
+from shardplan.model.sharding.ragged import Ints, Mask, offsets, owners
+
+FORBIDDEN = 10**18
+"""A node or edge cost of this or more rules the choice out."""
+
+Choice = tuple[int, ...]
+"""A plan: the index of each node's strategy."""
+
+Row = Sequence[int] | Ints
+
+
+@dataclass(frozen=True, eq=False)
+class ShardingProblem:
+    """A problem in flat int64 arrays. `from_rows` builds one from nested lists, and checks it.
+
+    Attributes
+    ----------
+    starts
+        Node `v` owns the entries `starts[v]:starts[v + 1]` of `costs` and `usages`.
+    intervals
+        A row `(start, stop)` per node, whose usage counts while `start <= time < stop`.
+    edges
+        A row `(u, v)` per edge. Parallel edges add up.
+    edge_costs
+        Each edge's table in turn, with a row per strategy of `u` and a column per strategy of `v`.
+    limit
+        The most that the live usages may total at any time.
+    """
+
+    starts: Ints = field(repr=False)
+    costs: Ints = field(repr=False)
+    usages: Ints = field(repr=False)
+    intervals: Ints = field(repr=False)
+    edges: Ints = field(repr=False)
+    edge_costs: Ints = field(repr=False)
+    limit: int | None = None
+    name: str = ""
+
+    @classmethod
+    def from_rows(
+        cls,
+        costs: Sequence[Row],
+        usages: Sequence[Row],
+        intervals: Sequence[Row],
+        edges: Sequence[Row] = (),
+        edge_costs: Sequence[Row] = (),
+        limit: int | None = None,
+        name: str = "",
+    ) -> "ShardingProblem":
+        """Takes a row per node or edge. Edge tables are flat and row-major."""
+        sizes = np.array([len(row) for row in costs], np.int64)
+        for node in np.flatnonzero(sizes == 0):
+            raise InputError(f"node {node} has no strategy")
+        ends = _flatten("edges", edges, np.full(len(edges), 2)).reshape(-1, 2)
+        for edge, side in np.argwhere(ends >= len(sizes)):
+            raise InputError(f"edge {edge} names node {ends[edge, side]}, which does not exist")
+        problem = cls(
+            offsets(sizes),
+            _flatten("node costs", costs, sizes),
+            _flatten("usages", usages, sizes),
+            _flatten("intervals", intervals, np.full(len(sizes), 2)).reshape(-1, 2),
+            ends,
+            _flatten("edge costs", edge_costs, sizes[ends].prod(axis=1)),
+            limit,
+            name,
+        )
+        if limit is not None and not 0 <= limit < 2**63:
+            raise InputError(f"the usage limit must lie between 0 and 2^63 - 1, not {limit}")
+        if sum(np.maximum.reduceat(problem.usages, problem.starts[:-1]).tolist()) >= 2**63:
+            raise InputError("the nodes' largest usages must total less than 2^63")
+        return problem
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.starts) - 1
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The number of strategies of each node."""
+        return np.diff(self.starts)
+
+    @cached_property
+    def nodes(self) -> Ints:
+        """The node that owns each entry of `costs` and `usages`."""
+        return owners(self.starts)
+
+    @cached_property
+    def table_starts(self) -> Ints:
+        """Edge `e` owns the entries `table_starts[e]:table_starts[e + 1]` of `edge_costs`."""
+        return offsets(self.sizes[self.edges].prod(axis=1))
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline.of(self.intervals)
+
+    @property
+    def allowed(self) -> Mask:
+        """Which strategies their own cost does not forbid."""
+        return self.costs < FORBIDDEN
+
+
+def _flatten(what: str, rows: Sequence[Row], lengths: Ints) -> Ints:
+    if len(rows) != len(lengths):
+        raise InputError(f"{what}: expected {len(lengths)} rows, not {len(rows)}")
+    for row in np.flatnonzero(np.array([len(row) for row in rows]) != lengths):
+        raise InputError(
+            f"{what}: row {row} should have {lengths[row]} entries, not {len(rows[row])}"
+        )
+    try:
+        flat = np.fromiter(chain.from_iterable(rows), np.int64, lengths.sum())
+    except (OverflowError, TypeError, ValueError):
+        raise InputError(f"{what}: entries must be whole numbers below 2^63") from None
+    for entry in np.flatnonzero(flat < 0):
+        row = owners(offsets(lengths))[entry]
+        raise InputError(f"{what}: row {row} has the negative entry {flat[entry]}")
+    return flat

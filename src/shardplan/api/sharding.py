@@ -1,0 +1,112 @@
+"""The sharding planner."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn, Unpack
+
+from shardplan.api.clusters import ClusterLike
+from shardplan.api.kinds import Kind, Table
+from shardplan.formats import iopddl
+from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
+from shardplan.formats.quantities import parse_bytes
+from shardplan.model.errors import InputError
+from shardplan.model.result import Result, Source
+from shardplan.model.sharding.evaluate import chosen_costs, memory_profile
+from shardplan.model.sharding.problem import Choice, ShardingProblem
+from shardplan.model.units import format_bytes
+from shardplan.solvers.driver import SolveOptions, solve
+from shardplan.solvers.sharding.planner import PLANNER
+
+ShardingResult = Result[ShardingProblem, Choice]
+
+
+def shard(
+    input: StrPath | ShardingProblem,
+    *,
+    cluster: ClusterLike | None = None,
+    memory: int | str | None = None,
+    headroom: float | str | None = None,
+    dims: Mapping[str, int] | None = None,
+    **options: Unpack[SolveOptions],
+) -> Result[Any, Any]:
+    """Chooses how each operator is split across devices.
+
+    Parameters
+    ----------
+    input
+        An ONNX model, an IOPDDL JSON (gzipped or not) or a problem.
+    memory
+        Each device's capacity. It replaces a problem's own limit.
+    cluster, headroom, dims
+        For an ONNX model, as in `place`.
+    """
+    if not isinstance(input, ShardingProblem) and Path(input).suffix.lower() == ".onnx":
+        result: Result[Any, Any] = import_module("shardplan.api.model_sharding").shard_model(
+            Path(input), cluster=cluster, memory=memory, headroom=headroom, dims=dims, **options
+        )
+        return result
+    if cluster is not None or headroom is not None or dims:
+        raise InputError("a cluster, headroom and dims apply only to ONNX models")
+    return shard_problem(input, memory=memory, **options)
+
+
+def shard_problem(
+    input: StrPath | ShardingProblem,
+    *,
+    memory: int | str | None = None,
+    **options: Unpack[SolveOptions],
+) -> ShardingResult:
+    """Solves a problem whose strategies are already listed and priced."""
+    limit = None if memory is None else parse_bytes(memory)
+    if isinstance(input, ShardingProblem):
+        problem, source = input, None
+    else:
+        path = Path(input)
+        problem, source = read_problem(path), Source(path.absolute(), sha256(path))
+    if limit is not None:
+        problem = replace(problem, limit=limit)
+    return replace(solve(PLANNER, problem, **options), source=source)
+
+
+def read_problem(path: Path) -> ShardingProblem:
+    with reading(path):
+        return iopddl.decode_problem(read_json(path))
+
+
+def _tables(problem: ShardingProblem, choice: Choice) -> list[Table]:
+    parts = zip(("nodes", "edges"), chosen_costs(problem, choice), strict=True)
+    costs = [(part, f"{len(costs):,}", f"{sum(costs.tolist()):,}") for part, costs in parts]
+    peak, limit = int(memory_profile(problem, choice).max(initial=0)), problem.limit
+    memory = (
+        format_bytes(peak),
+        "unlimited" if limit is None else format_bytes(limit),
+        f"{peak / limit:.1%}" if limit else "-",
+    )
+    return [
+        Table("Cost", ("part", "count", "cost"), costs),
+        Table("Memory", ("peak memory", "limit", "used"), [memory]),
+    ]
+
+
+def _export_solution(result: ShardingResult, choice: Choice, path: Path) -> list[str]:
+    write_json(path, iopddl.encode_choice(choice), [result.source.path] if result.source else [])
+    return []
+
+
+def _refuse_to_run(*_: object) -> NoReturn:
+    raise InputError("this plan has costs but no operators to run; shard an ONNX model instead")
+
+
+KIND = Kind(
+    PLANNER,
+    encode_problem=iopddl.encode_problem,
+    decode_problem=lambda document, source: iopddl.decode_problem(document),
+    encode_plan=lambda problem, choice: iopddl.encode_choice(choice),
+    decode_plan=iopddl.decode_choice,
+    describe=lambda problem: ("cost", ""),
+    tables=_tables,
+    exporters={"iopddl": _export_solution},
+    run=_refuse_to_run,
+)
