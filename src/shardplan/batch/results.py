@@ -1,0 +1,95 @@
+"""Results as data frames."""
+
+import csv
+import io
+from pathlib import Path
+
+import pandas as pd
+
+from shardplan.batch.record import Failure
+from shardplan.batch.store import INDEX, Store, join
+from shardplan.batch.table import COLUMNS, columns_of
+from shardplan.formats.files import StrPath, read_text, reading
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.result import Progress, Status
+
+_REQUIRED = ("input", "method", "seed", "status", "objective", "bound", "seconds")
+_NUMBERS = (
+    *("seed", "objective", "bound", "gap", "seconds", "seconds_to_best", "capacity"),
+    *("plan_memory", "workers", "wall_seconds", "cpu_seconds", "peak_memory"),
+)
+_STATUSES = [status.value for status in (*Status, *Failure)]
+
+
+def read_results(path: StrPath) -> pd.DataFrame:
+    """One row per recorded run, from a results folder or from a results.csv."""
+    path = Path(path)
+    if not path.is_dir():
+        with reading(path):
+            return _checked(_read_csv(path))
+    if not (path / INDEX).is_file():
+        raise InputError(f"{path} is not a results folder: it has no {INDEX}")
+    store = Store(path)
+    descriptions = store.read_index()
+    rows = join(descriptions, store.read([str(row.get("run")) for row in descriptions]))
+    with reading(path):
+        return _checked(pd.DataFrame(rows, columns=columns_of(rows)))
+
+
+def read_history(path: StrPath) -> pd.DataFrame:
+    """One row for each improvement of a run's cost or bound. Join it to the results on `run`."""
+    results = read_results(path)
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    records = Store(folder).read(list(results["run"].dropna()))
+    rows = [(key, *step) for key, record in records.items() for step in record.history]
+    history = pd.DataFrame(rows, columns=["run", *Progress._fields])
+    history = history.astype({"seconds": float, "objective": float, "bound": float})
+    return history.rename(columns={"method": "found_by"})
+
+
+def _read_csv(path: Path) -> pd.DataFrame:
+    """Reads the file also as a spreadsheet saves it again."""
+    text = read_text(path).lstrip()
+    separator = max(",;\t", key=text.partition("\n")[0].count)
+    try:
+        lines = [
+            [cell.strip().removeprefix("'") or None for cell in line]
+            for line in csv.reader(io.StringIO(text, newline=""), delimiter=separator)
+        ]
+    except csv.Error as error:
+        raise InputError(f"not valid CSV: {error}") from error
+    header, *rows = [line for line in lines if any(line)] or [[]]
+    names = [name.lower() if name and name.lower() in COLUMNS else name for name in header]
+    for name in _REQUIRED:
+        if names.count(name) != 1:
+            raise InputError(f"the first line must name the column {name!r}, once")
+    for number, row in enumerate(rows, start=1):
+        if len(row) != len(names):
+            raise InputError(f"row {number} has {len(row)} cells, but the header {len(names)}")
+    frame = pd.DataFrame(rows, columns=names)
+    frame = frame.loc[:, frame.columns.notna() & ~frame.columns.duplicated()]
+    for name in frame.columns.difference(COLUMNS):
+        numbers = pd.to_numeric(frame[name], errors="coerce")
+        if numbers.count() == frame[name].count():
+            frame[name] = numbers
+    return frame
+
+
+def _checked(frame: pd.DataFrame) -> pd.DataFrame:
+    frame = frame.reindex(columns=columns_of([dict.fromkeys(frame.columns)]))
+    for name in _NUMBERS:
+        numbers = pd.to_numeric(frame[name], errors="coerce")
+        is_bad = frame[name].notna() & ~numbers.between(0, float("inf"), inclusive="left")
+        for index, cell in frame[name][is_bad].items():
+            raise InputError(f"row {index + 1}: {name} must be a number such as 1.5, not {cell!r}")
+        frame[name] = numbers
+    for name in ("input", "method", "status"):
+        for index in frame.index[frame[name].isna()]:
+            raise InputError(f"row {index + 1} has no {name}")
+    frame["status"] = frame["status"].astype(str).str.lower()
+    for index, status in frame["status"][~frame["status"].isin(_STATUSES)].items():
+        raise InputError(f"row {index + 1}: {unknown_name('status', status, _STATUSES)}")
+    frame["instance"] = frame["instance"].astype(object).fillna(frame["input"])
+    for index in frame.index[frame.duplicated(["instance", "method", "seed"])]:
+        raise InputError(f"row {index + 1} repeats the instance, method and seed of an earlier row")
+    return frame

@@ -1,0 +1,103 @@
+"""What one run is, and the key under which it is recorded."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+OPTION_PREFIX = "option_"
+"""Keeps the column of the option `objective` apart from that of the result."""
+
+
+class File(NamedTuple):
+    """A file that a run reads, with its content's hash when the suite was read."""
+
+    path: Path
+    sha256: str
+
+
+class Generated(NamedTuple):
+    """The arguments of `generate_graph`."""
+
+    nodes: int
+    ccr: float
+    seed: int
+    bandwidth: float
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file, one case out of a file, or a graph to generate."""
+
+    name: str
+    content: File | Generated | Mapping[str, Any]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Method:
+    """A built-in method, or a user's function with the files that hold its source."""
+
+    label: str
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    sources: tuple[File, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    """One solve. `setting` is its point on the grid, and `options` all that the planner gets."""
+
+    command: str
+    input: Input
+    setting: Mapping[str, Any]
+    method: Method
+    options: Mapping[str, Any]
+    seed: int
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of all that decides the outcome. Names, labels and paths are no part of it."""
+        method = (self.method.name, self.method.sources, self.method.parameters)
+        identity = _by_content((self.command, self.input.content, method, self.options, self.seed))
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
+
+    @property
+    def files(self) -> list[File]:
+        parts = (self.input.content, *self.method.sources, *self.options.values())
+        return [part for part in parts if isinstance(part, File)]
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """The columns of its row that are known before it runs."""
+        setting = ", ".join(f"{name}={_cell(value)}" for name, value in self.setting.items())
+        return {
+            "input": self.input.name,
+            "method": self.method.label,
+            "seed": self.seed,
+            "instance": f"{self.input.name} ({setting})" if setting else self.input.name,
+            **self.input.attributes,
+            **{OPTION_PREFIX + name: _cell(value) for name, value in self.options.items()},
+            "run": self.key,
+        }
+
+
+def _by_content(value: Any) -> Any:
+    """Plain data in which files are their hashes, 5.0 is 5, and nested tables keep their order."""
+    if isinstance(value, File):
+        return value.sha256
+    if isinstance(value, Mapping):
+        return {name: _by_content(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_by_content(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, File):
+        return value.path.name
+    return json.dumps(value) if isinstance(value, dict | list) else value

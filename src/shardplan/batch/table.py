@@ -1,0 +1,60 @@
+"""The columns of results.csv."""
+
+import csv
+import io
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from shardplan.batch.runs import OPTION_PREFIX
+from shardplan.model.errors import InputError, unknown_name
+
+Row = Mapping[str, Any]
+
+LEADING = ("input", "method", "seed", "status", "objective", "bound", "gap", "seconds", "instance")
+TRAILING = (
+    "unit",
+    "found_by",
+    "seconds_to_best",
+    "capacity",
+    "plan_memory",
+    "workers",
+    "wall_seconds",
+    "cpu_seconds",
+    "peak_memory",
+    "reason",
+    "notes",
+    "host",
+    "versions",
+    "finished",
+    "plan",
+    "run",
+)
+COLUMNS = LEADING + TRAILING
+"""Attributes and options stand between the leading and the trailing columns."""
+
+ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")
+"""Text that starts with one of these gets a quote in front, so that no spreadsheet runs it."""
+
+
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    own = dict.fromkeys(column for row in rows for column in row if column not in COLUMNS)
+    return [*LEADING, *sorted(own, key=lambda name: name.startswith(OPTION_PREFIX)), *TRAILING]
+
+
+def column_named(name: str, columns: Collection[str]) -> str:
+    """The column of an option of that name, or else the column of that name."""
+    for column in (OPTION_PREFIX + name.replace("-", "_"), name):
+        if column in columns:
+            return column
+    raise InputError(unknown_name("column", name, (c.removeprefix(OPTION_PREFIX) for c in columns)))
+
+
+def format_csv(rows: Sequence[Row]) -> str:
+    text, columns = io.StringIO(), columns_of(rows)
+    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    csv.writer(text).writerows(map(_as_text, line) for line in lines)
+    return text.getvalue()
+
+
+def _as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(ESCAPED) else cell

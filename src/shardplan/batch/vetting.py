@@ -1,0 +1,72 @@
+"""Holds a suite's methods and options against the planner, before anything runs."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, get_type_hints
+
+from shardplan.api.clusters import load_cluster
+from shardplan.api.kinds import kind_of
+from shardplan.batch.capacity import memory_share
+from shardplan.batch.commands import COMMANDS, Command
+from shardplan.batch.runs import File, Run
+from shardplan.formats.quantities import parse_bytes, parse_headroom
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.result import Limits
+from shardplan.solvers.driver import SolveOptions
+
+_SET_ELSEWHERE = {"input": "inputs", "method": "methods", "seed": "seeds"}
+_PYTHON_ONLY = {"constraints", "heuristics", "on_progress", "options", "return"}
+_SCALARS: dict[type, tuple[str, tuple[type, ...]]] = {
+    bool: ("true or false", (bool,)),
+    int: ("a whole number", (int,)),
+    float: ("a number", (int, float)),
+    str: ("text", (str,)),
+}
+
+
+def vet(runs: list[Run]) -> None:
+    command = COMMANDS[runs[0].command]
+    _check_methods(command, {run.method.name for run in runs if not run.method.sources})
+    hints = get_type_hints(command.load()) | get_type_hints(SolveOptions)
+    known = sorted(hints.keys() - _SET_ELSEWHERE.keys() - _PYTHON_ONLY)
+    options = {repr(option): option for run in runs for option in run.options.items()}
+    for name, value in options.values():
+        if name in _SET_ELSEWHERE:
+            raise InputError(f"{name!r} is no option; list it under `{_SET_ELSEWHERE[name]}`")
+        if name not in known:
+            raise InputError(unknown_name("option", name, known))
+        try:
+            _check_type(value, hints[name])
+            _check_value(name, value)
+        except InputError as error:
+            raise InputError(f"option {name}: {error}") from error
+
+
+def _check_methods(command: Command, names: Iterable[str]) -> None:
+    known: dict[str, Any] = {}
+    for kind in command.kinds:
+        with suppress(ModuleNotFoundError):
+            planner = kind_of(kind).planner
+            known |= {**planner.strategies, **planner.heuristics}
+    for name in names:
+        if name not in known:
+            raise InputError(unknown_name("method", name, known))
+
+
+def _check_type(value: Any, hint: Any) -> None:
+    for scalar, (expected, accepted) in _SCALARS.items():
+        if hint in (scalar, scalar | None) and type(value) not in accepted:
+            advice = "; to try several values, put it under [grid]" * isinstance(value, list)
+            raise InputError(f"expected {expected}, not {value!r:.60}{advice}")
+
+
+def _check_value(name: str, value: Any) -> None:
+    """Checks the options that all planners share."""
+    if name in ("time_limit", "workers"):
+        Limits(**{name: value})
+    elif name == "cluster":
+        load_cluster(value.path if isinstance(value, File) else str(value))
+    elif name == "headroom":
+        parse_headroom(value)
+    elif name == "memory" and memory_share(value) is None:
+        parse_bytes(value)
