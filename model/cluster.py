@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.fits import Fit
 
 CPU = "cpu"
 
@@ -25,6 +26,10 @@ class Link:
     def joined(self, other: "Link") -> "Link":
         """The connection between two ports, which is as slow as the slower one."""
         return Link(min(self.bandwidth, other.bandwidth), max(self.latency, other.latency))
+
+
+UNIFORM_LINK = Link(50e9, 5e-6)
+"""What is assumed where no cluster is given."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Device:
         Its port to the other devices on the host that have one, such as NVLink.
     unsupported
         Operator types that it cannot run.
+    mesh
+        Whether `fabric` is a separate wire to each of those devices, not one port to a switch.
     """
 
     name: str
@@ -60,6 +67,7 @@ class Device:
     bus: Link = Link()
     fabric: Link | None = None
     unsupported: frozenset[str] = frozenset()
+    mesh: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -95,6 +103,8 @@ class Cluster:
         Node-name pattern to the device that must run those nodes.
     colocate
         Lists of node-name patterns; the nodes that one list matches share a device.
+    fits
+        Measured times of collectives, which correct what the links predict.
     """
 
     devices: tuple[Device, ...]
@@ -102,6 +112,7 @@ class Cluster:
     links: Mapping[tuple[str, str], Link] = field(default_factory=dict)
     pins: Mapping[str, str] = field(default_factory=dict)
     colocate: tuple[tuple[str, ...], ...] = ()
+    fits: tuple[Fit, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.devices:
@@ -111,6 +122,8 @@ class Cluster:
             raise InputError(f"{count} devices are named {name!r}")
         for name in [*self.pins.values(), *(end for pair in self.links for end in pair)]:
             self.index(name)
+        for fit in self.fits:
+            self.spread(fit.ranks, fit.hosts)
 
     def __len__(self) -> int:
         return len(self.devices)
@@ -118,6 +131,13 @@ class Cluster:
     @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(device.name for device in self.devices)
+
+    @cached_property
+    def port_classes(self) -> tuple[int, ...]:
+        """A number for each device, which those with equal ports share."""
+        numbers: dict[object, int] = {}
+        ports = ((device.bus, device.fabric, device.mesh) for device in self.devices)
+        return tuple(numbers.setdefault(port, len(numbers)) for port in ports)
 
     def index(self, name: str) -> int:
         """The position of the device called `name`."""
@@ -138,7 +158,26 @@ class Cluster:
             return sender.fabric.joined(receiver.fabric)
         return sender.bus.joined(receiver.bus)
 
+    def spread(self, num_ranks: int, num_hosts: int) -> tuple[int, ...]:
+        """The devices of a job with equally many ranks on each host, accelerators first."""
+        by_host: dict[str, list[int]] = {}
+        for index, device in sorted(enumerate(self.devices), key=lambda pair: pair[1].is_cpu):
+            by_host.setdefault(device.host, []).append(index)
+        each = num_ranks // num_hosts
+        roomy = [indices[:each] for indices in by_host.values() if len(indices) >= each]
+        if len(roomy) < num_hosts:
+            raise InputError(
+                f"the measurements need {num_hosts} host(s) of {each} devices, "
+                f"and the cluster has {len(roomy)}"
+            )
+        return tuple(index for indices in roomy[:num_hosts] for index in indices)
+
     def with_memory(self, memory: int) -> "Cluster":
         """The same cluster with `memory` bytes on each accelerator."""
         devices = tuple(d if d.is_cpu else replace(d, memory=memory) for d in self.devices)
         return replace(self, devices=devices)
+
+
+def uniform_cluster(num_devices: int, link: Link = UNIFORM_LINK) -> Cluster:
+    """Devices "0", "1" and so on, with unlimited memory and the same link between any two."""
+    return Cluster(tuple(Device(str(index), bus=link) for index in range(num_devices)), link)

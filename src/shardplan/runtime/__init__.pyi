@@ -1,0 +1,4 @@
+from .backend import Backend as Backend
+from .communicator import Communicator as Communicator
+from .simulator import Simulator as Simulator
+from .usage import Usage as Usage

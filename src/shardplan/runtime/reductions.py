@@ -1,0 +1,74 @@
+"""NCCL's dtypes and reduction operators, in numpy."""
+
+from enum import auto
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.model.collectives import Choice
+from shardplan.model.errors import InputError, some_of
+
+Array = NDArray[Any]
+
+_TYPES = (
+    *(np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64),
+    *(np.float16, np.float32, np.float64),
+    *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+)
+DTYPES: dict[str, np.dtype[Any]] = {np.dtype(kind).name: np.dtype(kind) for kind in _TYPES}
+
+
+class Operator(Choice):
+    SUM = auto()
+    PROD = auto()
+    MIN = auto()
+    MAX = auto()
+    AVG = auto()
+    PREMULSUM = auto()
+
+    @property
+    def ufunc(self) -> np.ufunc:
+        """Combines two operands. Integers wrap, and min and max skip a NaN."""
+        return _UFUNCS.get(self, np.add)
+
+    def prepare(self, array: Array, num_ranks: int, scalar: float | None) -> Array:
+        """What a rank contributes. A float average scales first, so that it cannot overflow."""
+        if array.dtype.name not in DTYPES:
+            raise InputError(f"cannot reduce {array.dtype}; use one of: {some_of(DTYPES, 12)}")
+        if (scalar is None) == (self is Operator.PREMULSUM):
+            raise InputError("premulsum needs a scalar, and the other operators take none")
+        if scalar is not None:
+            return _scaled(array, scalar)
+        if self is Operator.AVG and not _is_integer(array):
+            return _scaled(array, 1 / num_ranks)
+        return array
+
+    def finish(self, result: Array, num_ranks: int, bias: Array | None = None) -> None:
+        """Divides an integer average towards zero, and then joins the bias."""
+        if self is Operator.AVG and _is_integer(result):
+            wide = result.astype(np.int64 if result.dtype.kind == "i" else np.uint64)
+            result[...] = (wide - np.fmod(wide, num_ranks)) // num_ranks
+        if bias is not None:
+            with np.errstate(all="ignore"):
+                self.ufunc(result, bias, out=result)
+
+
+_UFUNCS: dict[Operator, np.ufunc] = {
+    Operator.PROD: np.multiply,
+    Operator.MIN: np.fmin,
+    Operator.MAX: np.fmax,
+}
+
+
+def _is_integer(array: Array) -> bool:
+    return array.dtype.kind in "iu"
+
+
+def _scaled(array: Array, scalar: float) -> Array:
+    with np.errstate(all="ignore"):
+        factor = np.asarray(scalar).astype(array.dtype)
+        if _is_integer(array) and factor != scalar:
+            raise InputError(f"the scalar {scalar} is not a value of {array.dtype}")
+        return np.asarray(array * factor)
