@@ -13,11 +13,10 @@ from shardplan.formats.arrays import Arrays, read_arrays, write_arrays
 from shardplan.formats.files import StrPath, reading, write_json
 from shardplan.model.errors import InputError, ShardplanError, unknown_name
 from shardplan.model.result import Evaluation, Limits, Result, Status, meets
+from shardplan.runtime.backends import owns_output
 from shardplan.runtime.compare import RunOptions, RunReport
 
 AnyResult = Result[Any, Any]
-
-BACKENDS = ("sim",)
 
 
 def save(result: AnyResult, path: StrPath) -> None:
@@ -110,14 +109,14 @@ def run(
 ) -> RunReport:
     """Executes a plan and compares its outputs with those of the unsplit computation.
 
-    `inputs` are arrays by name or an .npz file, and seeded random where left out.
+    `backend` is "sim" or "mpi". `inputs` are arrays by name or an .npz file, and seeded
+    random where left out.
     """
-    if backend not in BACKENDS:
-        raise InputError(unknown_name("backend", backend, BACKENDS))
+    writes = owns_output(backend)
     result = _feasible(plan)
     arrays = inputs if inputs is None or isinstance(inputs, Mapping) else read_arrays(Path(inputs))
     report = kind_of(result.planner).run(result, result.plan, RunOptions(backend, arrays, seed))
-    if outputs is not None:
+    if writes and outputs is not None:
         write_arrays(Path(outputs), report.outputs)
     return report
 

@@ -73,6 +73,10 @@ class Backend(ABC):
         inputs = [np.asarray(array) for array in arrays]
         return self.run(program, inputs, biases, absent if scalars is None else scalars)
 
+    def once(self, function: Callable[[], T]) -> T:
+        """The result of `function`. Where all ranks run the calling script, only one calls it."""
+        return function()
+
     @abstractmethod
     def _execute(self, tasks: Sequence[Task[T]]) -> tuple[list[T], Usage]:
         """Runs one task on each rank."""

@@ -3,13 +3,24 @@
 from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.runtime.backend import Backend
+from shardplan.runtime.mpi import Mpi
+from shardplan.runtime.mpi_environment import launched_rank
 from shardplan.runtime.simulator import Simulator
 
-BACKENDS: dict[str, type[Backend]] = {"sim": Simulator}
+_BACKENDS: dict[str, type[Backend]] = {"sim": Simulator, "mpi": Mpi}
+
+
+def backend_type(name: str) -> type[Backend]:
+    if name.lower() not in _BACKENDS:
+        raise InputError(unknown_name("backend", name, _BACKENDS))
+    return _BACKENDS[name.lower()]
 
 
 def open_backend(name: str, devices: int | Cluster) -> Backend:
     """The backend called `name`, with one rank for each device."""
-    if name.lower() not in BACKENDS:
-        raise InputError(unknown_name("backend", name, BACKENDS))
-    return BACKENDS[name.lower()](devices)
+    return backend_type(name)(devices)
+
+
+def owns_output(backend: str) -> bool:
+    """Whether this process prints and writes files: in a user's MPI job, only rank 0 does."""
+    return backend_type(backend) is not Mpi or launched_rank() == 0

@@ -226,7 +226,7 @@ class Communicator:
 
     def barrier(self) -> None:
         """Waits for all ranks of the group."""
-        call = Call(Collective.SEND, self.group, "barrier", groups=self._groups)
+        call = Call("barrier", self.group, groups=self._groups)
         self._transport.run(call, (), Blocks(np.empty(0), np.empty(0), [0]))
 
     def _run(

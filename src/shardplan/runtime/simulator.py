@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import Group
+from shardplan.model.collectives import Collective, Group
 from shardplan.model.errors import ShardplanError, some_of
 from shardplan.model.network import Network
 from shardplan.model.schedules import Schedule
@@ -146,7 +146,7 @@ class _Job:
         with np.errstate(all="ignore"):
             move([member.parcel for member in members], record)
         size = max(member.call.size for member in members if member.call)
-        correction = self.costs.correction(call.collective, call.groups, size) if size else 1
+        correction = self.costs.correction(Collective(call.name), call.groups, size) if size else 1
         end = max(member.clock for member in members) + sum(times) * correction
         self._num_running += len(members)
         for member in members:

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardplan.model.collectives import Algorithm, Collective, Group
-from shardplan.model.errors import InputError, ShardplanError
+from shardplan.model.collectives import Algorithm, Group
+from shardplan.model.errors import InputError, ShardplanError, some_of
 from shardplan.model.schedules import Schedule
 from shardplan.runtime.reductions import Array
 
@@ -23,6 +23,8 @@ class Call:
 
     Attributes
     ----------
+    name
+        The collective, or another reason to meet.
     terms
         The shape, dtype, operator and so on, as text for people.
     groups
@@ -31,15 +33,16 @@ class Call:
         The bytes of the largest buffer, if this rank knows them and the blocks are equal.
     """
 
-    collective: Collective
+    name: str
     group: Group
     terms: str = ""
-    algorithm: Algorithm = Algorithm.DIRECT
+    algorithm: Algorithm | None = None
     groups: tuple[Group, ...] = field(default=(), compare=False)
     size: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.collective}({self.terms}) by {self.algorithm} on ranks {self.group!s:.60}"
+        how = f" by {self.algorithm}" if self.algorithm else ""
+        return f"{self.name}({self.terms:.200}){how} among ranks {some_of(self.group, 8)}"
 
 
 class Spec(NamedTuple):

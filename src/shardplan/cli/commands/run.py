@@ -5,10 +5,17 @@ import click
 
 from shardplan.cli.options import PATH, inputs_option, json_option, seed_option
 
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(["sim", "mpi"], case_sensitive=False),
+    default="sim",
+    help="The in-process simulator (the default), or one MPI rank per device.",
+)
+
 
 @click.command("run")
 @click.argument("plan", type=PATH)
-@click.option("--backend", type=click.Choice(["sim"], case_sensitive=False), default="sim")
+@backend_option
 @inputs_option
 @click.option("--outputs", type=PATH, metavar="OUT.npz", help="Save the plan's outputs.")
 @seed_option
@@ -17,8 +24,11 @@ def command(plan: Path, as_json: bool, **options: Any) -> None:
     """Execute a plan and compare it with the unsplit computation."""
     from shardplan.api.plans import run
     from shardplan.cli.display import print_json
+    from shardplan.runtime.backends import owns_output
 
     report = run(plan, **options)
+    if not owns_output(options["backend"]):
+        return
     if as_json:
         verdict = {"matches": report.matches, "max_abs_error": report.max_abs_error}
         print_json({**verdict, "collectives": dict(report.collectives), **report.details})

@@ -1,0 +1,135 @@
+"""One rank's end of an MPI job. Importing this module initialises MPI.
+
+Schedules run over point-to-point messages of raw bytes, and numpy reduces. MPI's own reductions
+lack bfloat16, fp8 and avg, and leave different results on different ranks after a NaN.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from shardplan.model.collective_cost import CostModel
+from shardplan.model.schedules import Round, Schedule
+from shardplan.runtime.backend import T, Task, world
+from shardplan.runtime.reductions import Array
+from shardplan.runtime.transport import Blocks, Call, Receives, Sends, Spec, landings, require_same
+from shardplan.runtime.usage import Meter, Usage
+
+_HEADER, _DATA = 0, 1
+_MAX_MESSAGE_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
+_SPIN_SECONDS = 2e-3
+
+
+class MpiTransport:
+    """Sub-groups need no MPI communicator: messages between two ranks arrive in order."""
+
+    def __init__(self) -> None:
+        self.comm = MPI.COMM_WORLD.Dup()
+        self.rank = self.comm.rank
+        self._meter = Meter()
+        self._staging: Array = np.empty(0, np.uint8)
+
+    def serve(self, task: Task[T], costs: CostModel) -> tuple[T, Usage]:
+        """Runs this rank's part of a job, and waits until all ranks have ended theirs."""
+        self._meter = Meter()
+        result = task(world(self.rank, costs, self, self._meter))
+        self.finish()
+        return result, self._meter.usage
+
+    def finish(self) -> None:
+        """Tells every rank that this one makes no further call, so that none waits for it."""
+        peers = range(self.comm.size)
+        for peer, call in self._swap(dict.fromkeys(peers), peers):
+            if call is not None:
+                require_same(peer, call, self.rank, None)
+
+    def run(self, call: Call, rounds: Schedule, blocks: Blocks) -> None:
+        self.agree(call)
+        with np.errstate(all="ignore"):
+            for round_ in rounds:
+                self._follow(call, round_, blocks)
+
+    def exchange(self, call: Call, sends: Sends, receives: Receives) -> list[Array]:
+        self.agree(call)
+        group = call.group
+        specs: dict[int, list[Spec]] = {peer: [] for peer in group}
+        for peer, array in sends:
+            specs[group[peer]].append(Spec.of(array))
+        offered = dict(self._swap(specs, group))
+        offers = [(peer, spec) for peer, rank in enumerate(group) for spec in offered[rank]]
+        outs = [out for _, out in landings(group, group.index(self.rank), receives, offers)]
+        packed = [out if out.flags.c_contiguous else np.empty(*Spec.of(out)) for out in outs]
+        self._move(
+            [(group[peer], np.ascontiguousarray(array)) for peer, array in sends],
+            [(group[peer], array) for (peer, _), array in zip(receives, packed, strict=True)],
+        )
+        for out, array in zip(outs, packed, strict=True):
+            if out is not array:
+                out[...] = array
+        return outs
+
+    def agree(self, call: Call) -> None:
+        """Compares calls with the ranks 1, 2, 4, ... places back: none goes on unless all agree."""
+        group, position = call.group, call.group.index(self.rank)
+        for bit in range((len(group) - 1).bit_length()):
+            ahead, behind = group[(position + 2**bit) % len(group)], group[position - 2**bit]
+            for peer, peer_call in self._swap({ahead: call}, [behind]):
+                require_same(self.rank, call, peer, peer_call)
+
+    def _follow(self, call: Call, round_: Round, blocks: Blocks) -> None:
+        group, position = call.group, call.group.index(self.rank)
+        sends, incoming = [], []
+        for source, target, start, stop in round_.transfers(position):
+            if source == position:
+                sends.append((group[target], blocks.read(start, stop)))
+            else:
+                incoming.append((group[source], start, stop))
+        if not round_.reduces:
+            self._move(sends, [(peer, blocks.claim(start, stop)) for peer, start, stop in incoming])
+            return
+        staged = self._stage([blocks.read(start, stop) for _, start, stop in incoming])
+        self._move(
+            sends, [(peer, array) for (peer, _, _), array in zip(incoming, staged, strict=True)]
+        )
+        for (_, start, stop), array in zip(incoming, staged, strict=True):
+            blocks.reduce(start, stop, array)
+
+    def _stage(self, templates: list[Array]) -> list[Array]:
+        """Room for arrays like these. It is reused, since fresh memory is slow to touch."""
+        if (needed := sum(array.nbytes for array in templates)) > self._staging.nbytes:
+            self._staging = np.empty(needed, np.uint8)
+        arrays, offset = [], 0
+        for template in templates:
+            arrays.append(self._staging[offset : offset + template.nbytes].view(template.dtype))
+            offset += template.nbytes
+        return arrays
+
+    def _move(self, sends: Sends, receives: Sends) -> None:
+        requests = [*_post(self.comm.Irecv, receives), *_post(self.comm.Isend, sends)]
+        MPI.Request.Waitall(requests)
+        for peer, array in sends:
+            if peer != self.rank:
+                self._meter.usage.link_bytes[self.rank, peer] += array.nbytes
+
+    def _swap(
+        self, headers: Mapping[int, Any], sources: Iterable[int]
+    ) -> Iterator[tuple[int, Any]]:
+        """Sends each rank its header, and yields the next header of each of `sources`."""
+        requests = [self.comm.isend(header, peer, _HEADER) for peer, header in headers.items()]
+        for source in sources:
+            start = time.monotonic()
+            while not (message := self.comm.improbe(source, _HEADER)):
+                if time.monotonic() - start > _SPIN_SECONDS:  # Leave the core to those at work.
+                    time.sleep(_SPIN_SECONDS / 10)
+            yield source, message.recv()
+        MPI.Request.Waitall(requests)
+
+
+def _post(start: Callable[..., MPI.Request], arrays: Sends) -> Iterator[MPI.Request]:
+    for peer, array in arrays:
+        raw = array.reshape(-1).view(np.uint8)
+        for offset in range(0, len(raw), _MAX_MESSAGE_BYTES):
+            yield start([raw[offset : offset + _MAX_MESSAGE_BYTES], MPI.BYTE], peer, _DATA)
