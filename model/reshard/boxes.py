@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from types import EllipsisType
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
@@ -26,13 +27,14 @@ def overlap(first: Box, second: Box) -> Box:
     return tuple((start, max(start, stop)) for start, stop in spans)
 
 
-def index(box: Box, within: Box | None = None) -> tuple[slice, ...]:
-    """Selects `box` from the array that holds `within`, by default the whole array."""
+def index(box: Box, within: Box | None = None) -> tuple[slice | EllipsisType, ...]:
+    """Selects a view of `box` from the array that holds `within`, by default the whole array."""
     origins = [start for start, _ in within] if within else [0] * len(box)
-    return tuple(
+    slices = (
         slice(start - origin, stop - origin) if stop > start else slice(0, 0)
         for (start, stop), origin in zip(box, origins, strict=True)
     )
+    return (*slices, ...)
 
 
 @lru_cache(maxsize=4096)

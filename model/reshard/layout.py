@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.model.errors import InputError, unknown_name
-from shardplan.model.reshard.boxes import Box, Shape, extent
+from shardplan.model.reshard.boxes import Box, Shape
 
 MAX_DEVICES = 16_384
 MAX_AXES = 32
@@ -129,10 +129,19 @@ class Layout:
         return tuple(self.mesh.size(axes) for axes in self.spec)
 
     @property
+    def split(self) -> Axes:
+        """The axes of every dim, in order."""
+        return tuple(axis for axes in self.spec for axis in axes)
+
+    @property
     def replicated(self) -> Axes:
         """The axes along which devices hold the same data."""
-        used = {axis for axes in (*self.spec, self.partial) for axis in axes}
-        return tuple(axis for axis in self.mesh.names if axis not in used)
+        return tuple(axis for axis in self.mesh.names if axis not in self.split + self.partial)
+
+    @property
+    def summands(self) -> int:
+        """How many arrays have yet to be summed, which is 1 without `partial` axes."""
+        return self.mesh.size(self.partial)
 
     def with_rank(self, rank: int) -> "Layout":
         """The same layout with an entry in `spec` for each of `rank` dims."""
@@ -150,7 +159,7 @@ class Layout:
 
     def tile_shape(self, shape: Shape) -> Shape:
         """The shape of the largest tile."""
-        return extent(self.tiles(shape)[self.mesh.devices[0]])
+        return tuple(self.spans(shape)[0, :, 1].tolist())
 
     def spans(self, shape: Shape) -> Ints:
         """The tiles as an array indexed by place in the mesh, dim, and start or stop."""

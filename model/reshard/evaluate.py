@@ -1,0 +1,66 @@
+"""The one judge of a reshard plan."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardplan.model.cluster import Cluster
+from shardplan.model.reshard.costs import StepCost, step_cost
+from shardplan.model.reshard.layout import Ints, Layout
+from shardplan.model.reshard.pieces import holdings, volumes
+from shardplan.model.reshard.problem import Objective, ReshardProblem, capacities
+from shardplan.model.reshard.rules import equivalent, fault
+from shardplan.model.reshard.steps import StepKind, Steps, with_inputs
+from shardplan.model.result import Evaluation
+from shardplan.model.units import format_bytes
+
+
+def evaluate(problem: ReshardProblem, steps: Steps) -> Evaluation:
+    """The cost and each device's peak memory. Steps that cannot run have a cost of zero."""
+    for reason in faults(problem, steps):
+        return Evaluation(0, (reason,))
+    costs = step_costs(problem, steps)
+    memory = np.max([tile_bytes(problem, problem.source), *(c.memory for c in costs)], axis=0)
+    return Evaluation(
+        sum(objective_value(problem, cost) for cost in costs),
+        tuple(overflows(problem.cluster, memory)),
+        dict(zip(problem.cluster.names, memory.tolist(), strict=True)),
+    )
+
+
+def faults(problem: ReshardProblem, steps: Steps) -> Iterator[str]:
+    """Why the steps do not lead from the source to the target, memory aside."""
+    for number, (before, step) in enumerate(with_inputs(problem.source, steps), start=1):
+        if step.kind is StepKind.SEND and problem.collectives_only:
+            yield f"step {number} is a send, but only collectives are allowed"
+        elif reason := fault(problem.shape, before, step):
+            yield f"step {number} ({step.kind}): {reason}"
+    last = steps[-1].layout if steps else problem.source
+    if not equivalent(problem.shape, last, problem.target):
+        yield f"it ends in {last} on the mesh {last.mesh}, which is not the target"
+
+
+def step_costs(problem: ReshardProblem, steps: Steps) -> list[StepCost]:
+    return [
+        step_cost(problem.costs, problem.shape, problem.itemsize, before, step)
+        for before, step in with_inputs(problem.source, steps)
+    ]
+
+
+def objective_value(problem: ReshardProblem, cost: StepCost) -> float:
+    return cost.seconds if problem.objective is Objective.TIME else int(cost.received.max())
+
+
+def tile_bytes(problem: ReshardProblem, layout: Layout) -> Ints:
+    return problem.itemsize * volumes(holdings(layout, problem.shape, len(problem.cluster)))
+
+
+def overflows(cluster: Cluster, memory: Ints, purpose: str = "") -> list[str]:
+    """A sentence for each device that lacks memory, the worst first."""
+    limits = capacities(cluster)
+    excess = memory - limits
+    return [
+        f"device {cluster.names[device]} needs {format_bytes(memory[device])}{purpose} but has "
+        f"{format_bytes(limits[device])}, which is {format_bytes(excess[device])} short"
+        for device in sorted(np.flatnonzero(excess > 0), key=lambda device: -excess[device])
+    ]
