@@ -42,6 +42,7 @@ def solve_exactly(
     formulate: Formulate[ProblemT, PlanT],
     method: str,
     share: float = 1.0,
+    workers: int | None = None,
 ) -> None:
     """Solves a relaxation until its bound meets a real plan, for a share of the remaining time."""
     deadline = monotonic() + share * search.remaining
@@ -50,7 +51,7 @@ def solve_exactly(
         formulation = formulate(search)
         for plan in seen:
             formulation.cut_off(plan)
-        outcome = _solve_relaxation(search, formulation, method, deadline, has_cuts=bool(seen))
+        outcome = _solve_relaxation(search, formulation, method, deadline, workers, bool(seen))
         if outcome.status is not Status.OPTIMAL or outcome.values is None:
             return
         seen.append(formulation.decode(outcome.values))
@@ -94,6 +95,7 @@ def _solve_relaxation(
     formulation: Formulation[PlanT],
     method: str,
     deadline: float,
+    workers: int | None,
     has_cuts: bool,
 ) -> Outcome:
     def prove(bound: float) -> None:
@@ -101,7 +103,9 @@ def _solve_relaxation(
         cost = bound * formulation.unit
         search.prove(min(cost, search.cost) if has_cuts or meets(search.cost, cost) else cost)
 
-    outcome = find_plans(search, formulation, method, deadline - monotonic(), on_bound=prove)
+    outcome = find_plans(
+        search, formulation, method, deadline - monotonic(), workers=workers, on_bound=prove
+    )
     if outcome.status is not Status.INFEASIBLE:
         prove(outcome.bound)
     elif search.plan is None:

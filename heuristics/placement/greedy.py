@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from shardplan.heuristics.placement.order import device_orders, pipeline_blocks
 from shardplan.heuristics.placement.packing import DeviceMemory
-from shardplan.model.placement.evaluate import evaluate
-from shardplan.model.placement.problem import Objective, Placement, PlacementProblem, Transfers
+from shardplan.model.placement.evaluate import cheapest
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
+from shardplan.model.placement.timing import transfer_time
 from shardplan.model.result import Limits
 
 
@@ -15,8 +16,7 @@ def greedy(problem: PlacementProblem, limits: Limits) -> Placement | None:
     plans = [plan for order in device_orders(problem) for plan in _fillings(problem, order)]
     if not problem.contiguous and (plan := _cheapest_next(problem)):
         plans.append(plan)
-    verdicts = [(evaluate(problem, plan), plan) for plan in dict.fromkeys(plans)]
-    return min(((v.cost, plan) for v, plan in verdicts if v.feasible), default=(0, None))[1]
+    return cheapest(problem, plans)
 
 
 class _Partial:
@@ -50,15 +50,9 @@ class _Partial:
         return tuple(self.homes[node] for node in range(self.problem.num_nodes))
 
     def _fetch_time(self, index: int, device: int) -> float:
-        problem, tensor = self.problem, self.problem.tensors[index]
-        source = problem.io_device if tensor.producer is None else self.homes.get(tensor.producer)
-        if tensor.resident or source is None or source == device:
-            return 0.0
-        if problem.transfers is Transfers.STAGED:
-            payers = sum(not problem.cluster.devices[end].is_cpu for end in (source, device))
-            return float(payers * sum(w.weight * w.copy_times[index] for w in problem.workloads))
-        link = problem.cluster.link(source, device)
-        return sum(work.weight * link.time(work.sizes[index]) for work in problem.workloads)
+        problem, producer = self.problem, self.problem.tensors[index].producer
+        source = problem.io_device if producer is None else self.homes.get(producer)
+        return 0.0 if source is None else transfer_time(problem, index, source, device)
 
 
 def _cheapest_next(problem: PlacementProblem) -> Placement | None:

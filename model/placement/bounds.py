@@ -46,7 +46,7 @@ def _compute_bound(problem: PlacementProblem, times: Floats) -> float:
     fastest = times.min(axis=1)
     if problem.objective is Objective.SERIAL:
         return math.fsum(fastest)
-    average = 0.0 if problem.pools else math.fsum(fastest) / problem.num_devices
+    average = 0.0 if problem.pools else _average_load(times)
     if problem.objective is Objective.THROUGHPUT:
         return max(average, float(np.bincount(problem.group_of, fastest).max()))
     own = fastest.tolist()
@@ -54,6 +54,17 @@ def _compute_bound(problem: PlacementProblem, times: Floats) -> float:
     for source, target in problem.edges:
         finishes[target] = max(finishes[target], finishes[source] + own[target])
     return float(max(average, *finishes))
+
+
+def _average_load(times: Floats) -> float:
+    """The largest load is at least any weighted mean of loads. Fast devices should weigh more."""
+    usable = np.isfinite(times)
+    fastest = np.where(usable, times.min(axis=1, keepdims=True), 0).sum(axis=0)
+    speeds = np.maximum(fastest / np.maximum(times.sum(axis=0, where=usable), 1e-300), 1e-9)
+    return max(
+        math.fsum((times * weights / weights.sum()).min(axis=1))
+        for weights in (speeds, np.ones_like(speeds))
+    )
 
 
 def _homeless(problem: PlacementProblem, node: int) -> str:

@@ -26,6 +26,12 @@ def evaluate(problem: PlacementProblem, placement: Placement) -> Evaluation:
     return Evaluation(cost, tuple(violations), dict(zip(problem.cluster.names, peaks, strict=True)))
 
 
+def cheapest(problem: PlacementProblem, plans: Iterable[Placement | None]) -> Placement | None:
+    """The feasible plan of least cost, if there is one."""
+    verdicts = [(evaluate(problem, plan), plan) for plan in dict.fromkeys(plans) if plan]
+    return min(((v.cost, plan) for v, plan in verdicts if v.feasible), default=(0, None))[1]
+
+
 def stage_order(
     problem: PlacementProblem, placement: Placement, pairs: Iterable[tuple[int, int]] = ()
 ) -> list[int] | None:

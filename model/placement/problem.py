@@ -228,11 +228,15 @@ class PlacementProblem:
     def capacities(self) -> list[int | None]:
         return [device.capacity for device in self.cluster.devices]
 
+    @property
+    def runs_visits(self) -> bool:
+        return self.objective is Objective.LATENCY and self.tasks is Tasks.VISIT
+
     @cached_property
     def pools(self) -> frozenset[int]:
         """The devices that are pools of unlimited cores, and so no stage of a pipeline."""
-        pooled = self.objective is Objective.LATENCY and self.tasks is Tasks.VISIT
-        return frozenset(d for d, dev in enumerate(self.cluster.devices) if pooled and dev.is_cpu)
+        cpus = (d for d, device in enumerate(self.cluster.devices) if device.is_cpu)
+        return frozenset(cpus if self.runs_visits else ())
 
     @cached_property
     def twins(self) -> list[list[int]]:

@@ -55,6 +55,17 @@ def transfers(problem: PlacementProblem, placement: Placement) -> Iterator[Trans
                 yield Transfer(index, source, target)
 
 
+def transfer_time(problem: PlacementProblem, tensor: int, source: int, target: int) -> float:
+    """What both ends together pay to move one tensor, weighted over the workloads."""
+    if problem.tensors[tensor].resident or source == target:
+        return 0.0
+    if problem.transfers is Transfers.STAGED:
+        payers = sum(not problem.cluster.devices[end].is_cpu for end in (source, target))
+        return float(payers * sum(w.weight * w.copy_times[tensor] for w in problem.workloads))
+    link = problem.cluster.link(source, target)
+    return sum(work.weight * link.time(work.sizes[tensor]) for work in problem.workloads)
+
+
 def device_loads(problem: PlacementProblem, workload: Workload, placement: Placement) -> Floats:
     """Each device's compute time plus the transfers that it pays for."""
     times = workload.times[np.arange(problem.num_nodes), placement]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.model.placement.bounds import candidates
+from shardplan.model.placement.evaluate import stage_order
 from shardplan.model.placement.memory import nodes_by_device, peak_memory
 from shardplan.model.placement.problem import Placement, PlacementProblem, Transfers
 from shardplan.solvers.linear import Expr, LinearModel, total
@@ -23,21 +24,26 @@ _TICKS_PER_TERM = 2**22
 
 
 class PlacementFormulation:
-    """A relaxation of the search's problem or, given `options` per node, a part of it."""
+    """A relaxation of the search's problem.
+
+    Given `options` per node, it is only a part of it, in which stages keep their present order.
+    """
 
     def __init__(self, search: PlacementSearch, options: NDArray[np.bool_] | None = None) -> None:
         problem, hint = search.problem, search.plan
         self.model = LinearModel()
-        # Options and users' constraints can tell apart devices that are otherwise alike.
-        symmetric = options is None and not search.constraints
-        twins = problem.twins if symmetric else [[d] for d in range(problem.num_devices)]
-        if hint and problem.contiguous:
-            hint = with_twins_in_order(problem, hint, twins)
-        options = candidates(problem) if options is None else options
+        # Users' constraints can tell apart devices that are otherwise alike.
+        chains = [[d] for d in range(problem.num_devices)] if search.constraints else problem.twins
+        if options is None:
+            options = candidates(problem)
+            if hint and problem.contiguous:
+                hint = with_twins_in_order(problem, hint, chains)
+        elif hint and problem.contiguous:
+            chains = [order] if (order := stage_order(problem, hint)) else []
         self.assignment = Assignment(self.model, problem, options, hint)
         limit_memory(self.assignment)
         if problem.contiguous:
-            require_pipeline(self.assignment, twins)
+            require_pipeline(self.assignment, chains)
         self._minimise(min(search.cost, _cost_ceiling(problem)))
 
     def decode(self, values: Sequence[int]) -> Placement:

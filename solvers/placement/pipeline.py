@@ -20,7 +20,7 @@ def with_twins_in_order(
 
 
 def require_pipeline(assignment: Assignment, twins: list[list[int]]) -> None:
-    """Orders the stages. Devices in one list of `twins` keep their index order.
+    """Orders the stages. Devices in one list of `twins` keep their order in that list.
 
     `before[device][node]` says that the node is in an earlier stage than the device. That set,
     and that set joined with the device's own nodes, are both closed under predecessors.
@@ -36,11 +36,11 @@ def require_pipeline(assignment: Assignment, twins: list[list[int]]) -> None:
     through: dict[int, dict[int, Expr]] = {}
     for members in chains:
         for device in members:
-            if len(chains) == 1 and not problem.pools and device == members[0]:
-                before[device] = dict.fromkeys(units, ZERO)
-            else:
-                hints = {unit: positions[node] < rank[device] for unit, node in units.items()}
-                before[device] = {unit: model.boolean(hint) for unit, hint in hints.items()}
+            before[device] = {
+                unit: _settled(assignment.on[node], members, device)
+                or model.boolean(positions[node] < rank[device])
+                for unit, node in units.items()
+            }
             through[device] = {
                 u: before[device][u] + assignment.on[v][device] for u, v in units.items()
             }
@@ -69,6 +69,15 @@ def require_pipeline(assignment: Assignment, twins: list[list[int]]) -> None:
                 in_order = model.boolean(rank[first] < rank[second])
                 precedes(first, second, in_order)
                 precedes(second, first, ONE - in_order)
+
+
+def _settled(on: list[Expr], chain: list[int], device: int) -> Expr | None:
+    """Whether a node comes before `device`, if the devices that it may use already decide that."""
+    homes = {home for home, literal in enumerate(on) if literal is not ZERO}
+    position = chain.index(device)
+    if homes.issubset(chain[:position]):
+        return ONE
+    return ZERO if homes.issubset(chain[position:]) else None
 
 
 def _hinted_ranks(

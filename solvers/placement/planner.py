@@ -2,32 +2,35 @@
 
 from functools import partial
 
+from shardplan.heuristics.placement.dp import dp
 from shardplan.heuristics.placement.greedy import greedy
+from shardplan.heuristics.placement.heft import heft
+from shardplan.heuristics.placement.local_search import anneal, local_search
+from shardplan.heuristics.placement.metis import metis
 from shardplan.heuristics.placement.ort_greedy import ort_greedy
 from shardplan.model.placement.bounds import lower_bound, obstacle
 from shardplan.model.placement.evaluate import evaluate
-from shardplan.model.result import Status
 from shardplan.solvers.driver import Planner
-from shardplan.solvers.exact import solve_exactly
-from shardplan.solvers.placement.formulation import PlacementFormulation, PlacementSearch
-from shardplan.solvers.placement.shortfall import explain_infeasibility
-
-
-def _whole_model(search: PlacementSearch, method: str) -> None:
-    solve_exactly(search, PlacementFormulation, method)
-    if search.status is Status.INFEASIBLE:
-        explain_infeasibility(search)
-
+from shardplan.solvers.placement.portfolio import auto, whole_model
 
 PLANNER = Planner(
     "placement",
     evaluate,
-    heuristics={"ort-greedy": ort_greedy, "greedy": greedy},
+    heuristics={
+        "ort-greedy": ort_greedy,
+        "greedy": greedy,
+        "dp": dp,
+        "heft": heft,
+        "metis": metis,
+        "local-search": local_search,
+        "anneal": anneal,
+    },
     strategies={
-        "auto": partial(_whole_model, method="cpsat"),
-        "cpsat": partial(_whole_model, method="cpsat"),
-        "mip": partial(_whole_model, method="mip"),
+        "auto": auto,
+        "cpsat": partial(whole_model, method="cpsat"),
+        "mip": partial(whole_model, method="mip"),
     },
     lower_bound=lower_bound,
     obstacle=obstacle,
+    on_request=frozenset({"metis", "local-search", "anneal"}),
 )

@@ -1,0 +1,59 @@
+"""Large-neighbourhood search: CP-SAT re-solves a part of the best plan, again and again."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.model.placement.bounds import candidates
+from shardplan.model.placement.problem import Ints, Objective, Placement, PlacementProblem
+from shardplan.model.placement.timing import device_loads
+from shardplan.model.result import Status
+from shardplan.solvers.exact import find_plans
+from shardplan.solvers.placement.formulation import PlacementFormulation, PlacementSearch
+
+_SECONDS_PER_PART = 1.5
+
+
+def search_neighbourhoods(search: PlacementSearch, workers: int) -> None:
+    """Runs until the search is finished. Parts grow when they are solved, and otherwise shrink."""
+    problem, rng = search.problem, np.random.default_rng(search.limits.seed)
+    usable = candidates(problem)
+    size = 40.0
+    while (plan := search.plan) and not search.finished:
+        options = _neighbourhood(problem, plan, round(size), rng) & usable
+        formulation = PlacementFormulation(search, options)
+        outcome = find_plans(
+            search, formulation, "cpsat", _SECONDS_PER_PART, label="lns", workers=workers
+        )
+        solved = outcome.status in (Status.OPTIMAL, Status.INFEASIBLE)
+        size = min(max(size * (1.2 if solved else 0.7), 4), len(problem.groups))
+
+
+def _neighbourhood(
+    problem: PlacementProblem, plan: Placement, size: int, rng: np.random.Generator
+) -> NDArray[np.bool_]:
+    """Nodes by devices: `size` groups may move among two or three devices, the rest stay."""
+    homes, group_of = np.array(plan), np.array(problem.group_of)
+    devices = _devices(problem, plan, rng)
+    nodes = np.flatnonzero(np.isin(homes, devices))
+    borders = nodes[np.flatnonzero(np.diff(homes[nodes], prepend=-1, append=-1)) - 1]
+    centres = rng.choice(borders, rng.integers(1, 4))
+    nearest = nodes[np.argsort(np.abs(nodes[:, None] - centres).min(axis=1), kind="stable")]
+    free = np.isin(group_of, list(dict.fromkeys(group_of[nearest].tolist()))[:size])
+    options = homes[:, None] == np.arange(problem.num_devices)
+    options[np.ix_(free, devices)] = True
+    return options
+
+
+def _devices(problem: PlacementProblem, plan: Placement, rng: np.random.Generator) -> Ints:
+    """One that is in use, for throughput the busiest, and others that it mostly trades with."""
+    first = plan[rng.integers(len(plan))]
+    if problem.objective is Objective.THROUGHPUT:
+        loads = sum(w.weight * device_loads(problem, w, plan) for w in problem.workloads)
+        first = int(np.argmax(loads))
+    odds = np.ones(problem.num_devices)
+    for source, target in problem.edges:
+        if first in (plan[source], plan[target]):
+            odds[[plan[source], plan[target]]] = 4
+    odds[first] = 1e-12
+    count = min(int(rng.integers(1, 3)), problem.num_devices)
+    return np.union1d(first, rng.choice(len(odds), count, replace=False, p=odds / odds.sum()))

@@ -1,0 +1,83 @@
+"""`auto`: the whole model for proofs, beside searches that find good plans much sooner."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+
+import numpy as np
+
+from shardplan.heuristics.placement.dp import PipelinePlanner
+from shardplan.heuristics.placement.flat import FlatGraph, flatten
+from shardplan.model.placement.problem import Objective
+from shardplan.model.result import Status
+from shardplan.solvers.exact import solve_exactly
+from shardplan.solvers.placement.formulation import PlacementFormulation, PlacementSearch
+from shardplan.solvers.placement.neighbourhoods import search_neighbourhoods
+from shardplan.solvers.placement.one_device import prove_by_one_device
+from shardplan.solvers.placement.shortfall import explain_infeasibility
+
+_TINY, _HUGE = 100, 20_000
+"""In groups times devices: models that are solved at once, and ones too large to be of use."""
+_MAX_REVISIONS = 300
+
+
+def whole_model(
+    search: PlacementSearch, method: str, share: float = 1.0, workers: int | None = None
+) -> None:
+    if not search.finished:
+        solve_exactly(search, PlacementFormulation, method, share, workers)
+        if search.status is Status.INFEASIBLE:
+            explain_infeasibility(search)
+
+
+def auto(search: PlacementSearch) -> None:
+    problem, workers = search.problem, search.limits.workers
+    size = len(problem.groups) * problem.num_devices
+    # The serial objective has a tight linear relaxation, so it seldom needs anything else.
+    if size <= _TINY or (problem.objective is Objective.SERIAL and size <= _HUGE):
+        whole_model(search, "cpsat", 0.5 if problem.objective is Objective.SERIAL else 0.1)
+    if search.finished:
+        return
+    graph = flatten(problem)
+    _revise_pipelines(search, graph, share=0.05)
+    prove_by_one_device(search, share=0.05)
+    annealers = workers // 2
+    if not annealers:
+        _anneal(search, graph, 0, share=0.4)
+    with ThreadPoolExecutor() as threads:
+        running = [threads.submit(_anneal, search, graph, i, 1.0) for i in range(annealers)]
+        if size <= _HUGE:
+            # The second attempt starts from the plan that the annealers have found by then.
+            for share in (0.1, 0.7):
+                whole_model(search, "cpsat", share, workers - annealers)
+        if search.plan is None:
+            whole_model(search, "cpsat", 1.0, workers - annealers)
+        search_neighbourhoods(search, workers - annealers)
+        for annealer in running:
+            annealer.result()
+
+
+def _revise_pipelines(search: PlacementSearch, graph: FlatGraph, share: float) -> None:
+    deadline = monotonic() + share * search.remaining
+    rng = np.random.default_rng(search.limits.seed)
+    last = None
+    for plan in itertools.islice(
+        PipelinePlanner(search.problem, graph).revisions(rng), _MAX_REVISIONS
+    ):
+        if plan != last:
+            search.offer(last := plan, "iterated-dp")
+        if search.finished or monotonic() > deadline:
+            return
+
+
+def _anneal(search: PlacementSearch, graph: FlatGraph, index: int, share: float) -> None:
+    if search.finished:
+        return
+    from shardplan.heuristics.placement.annealing import Annealer  # Importing numba is slow.
+
+    annealer = Annealer(search.problem, graph, search.limits.seed + index * 2**31)
+    deadline = monotonic() + share * search.remaining
+    for plan in annealer.rounds(lambda: (search.plan, search.cost), deadline):
+        search.offer(plan, "anneal")
+        if search.finished:
+            return
