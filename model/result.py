@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardplan.model.errors import InputError
 
@@ -65,11 +65,12 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """The file that a problem was read from, and the sizes given to its symbolic dims."""
+    """The file that a problem was read from, the sizes of its dims, and how else it was read."""
 
     path: Path
     sha256: str
     dims: Mapping[str, int] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ class Result(Generic[ProblemT, PlanT]):
         What the user should know about the input or the solve.
     interrupted
         Whether Ctrl-C ended the solve early.
+    baseline_plans
+        The feasible plans behind `baselines`. Plan files do not keep them.
+    details
+        Further figures that a planner reports, as plain data.
     """
 
     planner: str
@@ -109,6 +114,8 @@ class Result(Generic[ProblemT, PlanT]):
     notes: tuple[str, ...] = ()
     interrupted: bool = False
     source: Source | None = None
+    baseline_plans: Mapping[str, PlanT] = field(default_factory=dict, repr=False)
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def objective(self) -> float | None:

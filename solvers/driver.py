@@ -101,6 +101,7 @@ def solve(
     constraints, on_progress = options.get("constraints", ()), options.get("on_progress")
     search = Search(problem, planner.evaluate, limits, constraints, on_progress)
     baselines: dict[str, float | None] = {}
+    plans: dict[str, PlanT] = {}
     interrupted = False
     try:
         if reason := planner.obstacle(problem):
@@ -110,7 +111,7 @@ def solve(
             search.prove(planner.lower_bound(problem))
             share = _BASELINE_SHARE if strategy else 1.0
             asked_for = options.get("heuristics", {}) if strategy else heuristics
-            _run_heuristics(search, heuristics, share, baselines, explain=asked_for)
+            _run_heuristics(search, heuristics, share, baselines, plans, explain=asked_for)
         if strategy and not search.finished:
             run_in_child(search, strategy)
     except KeyboardInterrupt:
@@ -135,6 +136,7 @@ def solve(
         reason=reasons.get(search.status),
         notes=tuple(search.notes),
         interrupted=interrupted,
+        baseline_plans=plans,
     )
 
 
@@ -158,6 +160,7 @@ def _run_heuristics(
     heuristics: Mapping[str, Heuristic[ProblemT, PlanT]],
     share: float,
     baselines: dict[str, float | None],
+    plans: dict[str, PlanT],
     explain: Container[str],
 ) -> None:
     for name, heuristic in heuristics.items():
@@ -167,5 +170,7 @@ def _run_heuristics(
         plan = heuristic(search.problem, search.share(share))
         evaluation = None if plan is None else search.offer(plan, name)
         baselines[name] = evaluation.cost if evaluation and evaluation.feasible else None
+        if plan is not None and baselines[name] is not None:
+            plans[name] = plan
         if evaluation and not evaluation.feasible and name in explain:
             search.note(f"the plan from {name} is infeasible: {evaluation.violations[0]}")

@@ -40,6 +40,8 @@ class Kind(Generic[ProblemT, PlanT]):
         The objective's name for people, and its unit as `format_cost` takes it.
     exporters
         By format. Each returns lines to show to the user.
+    detail_tables
+        A result's `details` for people.
     """
 
     planner: Planner[ProblemT, PlanT]
@@ -51,6 +53,7 @@ class Kind(Generic[ProblemT, PlanT]):
     tables: Callable[[ProblemT, PlanT], list[Table]]
     exporters: Mapping[str, Callable[[Result[ProblemT, PlanT], PlanT, Path], list[str]]]
     run: Callable[[Result[ProblemT, PlanT], PlanT, RunOptions], RunReport]
+    detail_tables: Callable[[Result[ProblemT, PlanT]], list[Table]] = lambda result: []
 
 
 def kind_of(planner: str) -> Kind[Any, Any]:

@@ -29,4 +29,6 @@ def result_tables(result: AnyResult) -> list[Table]:
         )
         for baseline, cost in result.baselines.items()
     ]
-    return tables + ([Table("Baselines", ("baseline", name, "ratio"), rows)] if rows else [])
+    if rows:
+        tables.append(Table("Baselines", ("baseline", name, "ratio"), rows))
+    return tables + kind.detail_tables(result)

@@ -69,6 +69,7 @@ def load(path: StrPath) -> AnyResult:
         tuple(stored.notes),
         stored.interrupted,
         source,
+        details=stored.details,
     )
     if _digest(stored.problem) == stored.problem_sha256 and _agrees(stored, evaluation):
         return result
@@ -78,6 +79,7 @@ def load(path: StrPath) -> AnyResult:
         bound=None,
         method="edited",
         history=(),
+        details={},
         notes=(*result.notes, "the file was edited, so its recorded cost and bound do not apply"),
     )
 

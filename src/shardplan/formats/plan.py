@@ -21,6 +21,7 @@ class InputSchema(Schema):
     relative_path: str
     sha256: str
     dims: dict[str, int] = Field(default_factory=dict)
+    settings: dict[str, Any] = Field(default_factory=dict)
 
 
 class LimitsSchema(Schema):
@@ -45,6 +46,7 @@ class PlanSchema(Schema):
     reason: str | None
     notes: list[str]
     interrupted: bool
+    details: dict[str, Any] = Field(default_factory=dict)
     limits: LimitsSchema
     plan: Any
     history: list[Progress]
@@ -66,6 +68,7 @@ def summary(result: Result[Any, Any]) -> dict[str, Any]:
         "reason": result.reason,
         "notes": list(result.notes),
         "interrupted": result.interrupted,
+        "details": dict(result.details),
     }
 
 
@@ -85,6 +88,7 @@ def encode_source(source: Source, plan_path: Path) -> dict[str, Any]:
         "relative_path": os.path.relpath(source.path, plan_path.absolute().parent),
         "sha256": source.sha256,
         "dims": dict(source.dims),
+        "settings": dict(source.settings),
     }
 
 
@@ -93,7 +97,8 @@ def find_source(entry: InputSchema, plan_path: Path) -> Source:
     places = [plan_path.absolute().parent / entry.relative_path, Path(entry.path)]
     present = [place for place in places if place.is_file()]
     intact = (place for place in present if sha256(place) == entry.sha256)
-    return Source(next(intact, (present or places[1:])[0]), entry.sha256, entry.dims)
+    path = next(intact, (present or places[1:])[0])
+    return Source(path, entry.sha256, entry.dims, entry.settings)
 
 
 def verify_source(source: Source) -> None:
