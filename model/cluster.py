@@ -122,6 +122,8 @@ class Cluster:
             raise InputError(f"{count} devices are named {name!r}")
         for name in [*self.pins.values(), *(end for pair in self.links for end in pair)]:
             self.index(name)
+        if len({(fit.collective, fit.ranks, fit.hosts) for fit in self.fits}) < len(self.fits):
+            raise InputError("two fits are for the same collective, ranks and hosts")
         for fit in self.fits:
             self.spread(fit.ranks, fit.hosts)
 

@@ -46,6 +46,9 @@ class CostModel:
         self._options = cache(self._build_options)
         self._nearest_fit = cache(self._find_fit)
 
+    def __reduce__(self) -> tuple[type["CostModel"], tuple[Cluster]]:
+        return CostModel, (self.cluster,)
+
     def price(
         self,
         collective: Collective,
@@ -96,8 +99,11 @@ class CostModel:
         if not (nearest := self._nearest_fit(collective, groups)):
             return 1.0
         fit, measured_group = nearest
+        size = fit.nearest_size(size)
         expected = self._by_links(fit.collective, (measured_group,), size).seconds
-        ratio = fit.time(size) / expected if expected else 1.0
+        if not expected:
+            raise InputError(f"the fit of {fit.collective} needs links with a bandwidth or latency")
+        ratio = fit.time(size) / expected
         # One collective may beat the links, as by reducing in the switch. Others need not.
         return ratio if fit.collective == collective else max(1.0, ratio)
 

@@ -50,6 +50,11 @@ class Collective(Choice):
         return self in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER)
 
     @property
+    def relays(self) -> bool:
+        """Whether it has a choice of algorithms, in which ranks pass on what they receive."""
+        return self.reduces or self in (Collective.ALL_GATHER, Collective.BROADCAST)
+
+    @property
     def has_root(self) -> bool:
         rooted = (Collective.REDUCE, Collective.BROADCAST, Collective.GATHER, Collective.SCATTER)
         return self in rooted

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardplan.model.cluster import Cluster, Link
+from shardplan.model.cluster import Cluster
 from shardplan.model.collectives import Group
 from shardplan.model.schedules import Hosts, Indices
 
@@ -92,7 +92,7 @@ class Network:
 
     def _link(self, source: int, target: int) -> tuple[float, float, bool, bool]:
         sender, receiver = self._devices[source], self._devices[target]
-        link: Link = self._cluster.link(self.group[source], self.group[target])
+        link = self._cluster.link(self.group[source], self.group[target])
         by_ports = (sender.name, receiver.name) not in self._cluster.links
         is_local = sender.host == receiver.host
         on_mesh = by_ports and is_local and sender.mesh and receiver.mesh

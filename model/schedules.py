@@ -59,7 +59,7 @@ def block_edges(count: int, num_ranks: int) -> Indices:
 
 def algorithms(collective: Collective, hosts: Hosts) -> list[Algorithm]:
     """The algorithms that can run a collective on these ranks. The earlier one wins a tie."""
-    if collective in _DIRECT:
+    if not collective.relays:
         return [Algorithm.DIRECT]
     if collective.has_root:
         return [Algorithm.TREE, Algorithm.RING]
@@ -86,7 +86,7 @@ def schedule(collective: Collective, algorithm: Algorithm, hosts: Hosts, root: i
         )
     if len(hosts) == 1:
         return ()
-    if collective in _DIRECT:
+    if not collective.relays:
         return (_DIRECT[collective](np.arange(len(hosts)), root),)
     if collective.has_root:
         spread = _broadcast(algorithm, hosts, root)

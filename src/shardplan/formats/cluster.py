@@ -2,18 +2,29 @@
 
 import math
 import re
+from collections.abc import Iterable
 from functools import cache
 from itertools import permutations
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints
+import tomli_w
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
 
-from shardplan.formats.files import StrPath, read_toml, reading
-from shardplan.formats.quantities import Bytes, Headroom, Rate, Seconds
+from shardplan.formats.files import StrPath, read_toml, reading, write_text
+from shardplan.formats.quantities import Bytes, Headroom, Rate, Seconds, parse_bytes
 from shardplan.formats.schema import Schema, validate
 from shardplan.model.cluster import CPU, Cluster, Device, Link
+from shardplan.model.collectives import Collective
 from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.fits import Fit
 
 MAX_DEVICES = 16_384
 
@@ -27,6 +38,10 @@ class PortSchema(Schema):
 
     def link(self) -> Link:
         return Link(self.bandwidth or math.inf, self.latency)
+
+
+class FabricSchema(PortSchema):
+    mesh: bool = False
 
 
 class LinkSchema(PortSchema):
@@ -46,8 +61,25 @@ class DeviceSchema(Schema):
     memory_bandwidth: Rate | None = None
     launch_latency: Seconds = 0.0
     bus: PortSchema = PortSchema()
-    fabric: PortSchema | None = None
+    fabric: FabricSchema | None = None
     unsupported: list[str] = Field(default_factory=list)
+
+
+class FitSchema(Schema):
+    collective: Annotated[Collective, BeforeValidator(Collective)]
+    ranks: PositiveInt
+    hosts: PositiveInt = 1
+    times: dict[str, Seconds]
+
+    def fit(self) -> Fit:
+        points = sorted((parse_bytes(size), seconds) for size, seconds in self.times.items())
+        sizes, times = tuple(size for size, _ in points), tuple(time for _, time in points)
+        return Fit(self.collective, self.ranks, self.hosts, sizes, times)
+
+    @model_validator(mode="after")
+    def _is_a_fit(self) -> Self:
+        self.fit()
+        return self
 
 
 class ClusterSchema(Schema):
@@ -57,6 +89,7 @@ class ClusterSchema(Schema):
     links: list[LinkSchema] = Field(default_factory=list)
     pins: dict[str, str] = Field(default_factory=dict)
     colocate: list[list[str]] = Field(default_factory=list)
+    fits: list[FitSchema] = Field(default_factory=list)
 
 
 def read_cluster(cluster: StrPath) -> Cluster:
@@ -66,6 +99,11 @@ def read_cluster(cluster: StrPath) -> Cluster:
         with reading(path):
             return decode_cluster(read_toml(path))
     return preset_cluster(str(cluster))
+
+
+def write_cluster(cluster: Cluster, path: StrPath, protect: Iterable[Path] = ()) -> None:
+    """Writes a cluster file, whole or not at all."""
+    write_text(Path(path), tomli_w.dumps(encode_cluster(cluster)), protect)
 
 
 def preset_cluster(text: str) -> Cluster:
@@ -101,7 +139,8 @@ def build_cluster(schema: ClusterSchema) -> Cluster:
     }
     network = schema.network or validate(PortSchema, _presets()["network"])
     colocate = tuple(tuple(patterns) for patterns in schema.colocate)
-    return Cluster(devices, network.link(), links, schema.pins, colocate)
+    fits = tuple(entry.fit() for entry in schema.fits)
+    return Cluster(devices, network.link(), links, schema.pins, colocate, fits)
 
 
 def encode_cluster(cluster: Cluster) -> dict[str, Any]:
@@ -114,6 +153,7 @@ def encode_cluster(cluster: Cluster) -> dict[str, Any]:
         ],
         "pins": dict(cluster.pins),
         "colocate": [list(patterns) for patterns in cluster.colocate],
+        "fits": [_encode_fit(fit) for fit in cluster.fits],
     }
     return {k: v for k, v in document.items() if v} | {"network": _encode_link(cluster.network)}
 
@@ -172,6 +212,7 @@ def _device(entry: DeviceSchema, name: str, headroom: float) -> Device:
         entry.bus.link(),
         entry.fabric.link() if entry.fabric else None,
         frozenset(entry.unsupported),
+        entry.fabric.mesh if entry.fabric else False,
     )
 
 
@@ -180,7 +221,18 @@ def _encode_link(link: Link) -> dict[str, float]:
     return {key: figure for key, figure in figures.items() if figure < math.inf}
 
 
+def _encode_fit(fit: Fit) -> dict[str, Any]:
+    times = {str(size): seconds for size, seconds in zip(fit.sizes, fit.times, strict=True)}
+    return {
+        "collective": str(fit.collective),
+        "ranks": fit.ranks,
+        "hosts": fit.hosts,
+        "times": times,
+    }
+
+
 def _encode_device(device: Device) -> dict[str, Any]:
+    wiring = {"mesh": True} if device.mesh else {}
     document = {
         "name": device.name,
         "kind": device.kind,
@@ -191,7 +243,7 @@ def _encode_device(device: Device) -> dict[str, Any]:
         "memory_bandwidth": device.memory_bandwidth,
         "launch_latency": device.launch_latency,
         "bus": _encode_link(device.bus),
-        "fabric": _encode_link(device.fabric) if device.fabric else None,
+        "fabric": _encode_link(device.fabric) | wiring if device.fabric else None,
         "unsupported": sorted(device.unsupported),
     }
     return {key: value for key, value in document.items() if value not in (None, math.inf, {}, [])}

@@ -1,5 +1,6 @@
 """One rank's view of a job. Every collective is written here once, for both backends."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -13,6 +14,9 @@ from shardplan.model.schedules import block_edges, schedule
 from shardplan.runtime.reductions import Array, Operator
 from shardplan.runtime.transport import Blocks, Call, Receives, Sends, Spec, Transport
 from shardplan.runtime.usage import Meter
+
+_PLANNING = threading.Lock()
+"""Simulated ranks are threads. The first fills the caches, and the others need not."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Communicator:
         It communicates nothing, and ranks that are in none of the groups need not call it.
         """
         frozen = tuple(tuple(self.group[self._checked(r)] for r in group) for group in groups)
-        self._costs.networks(frozen)
+        with _PLANNING:
+            self._costs.networks(frozen)
         for group in frozen:
             if self.group[self.rank] in group:
                 rank = group.index(self.group[self.rank])
@@ -79,7 +84,7 @@ class Communicator:
         """
         operator, out = Operator(op), self._output(array, out)
         if bias is not None:
-            if Spec.of(self.hold(bias)) != Spec.of(array):
+            if Spec.of(self._admit(bias)) != Spec.of(array):
                 raise InputError(f"the bias is {Spec.of(bias)}, but the array is {Spec.of(array)}")
             bias = _apart(bias, out)
         blocks = self._reduction(array, out, operator, scalar)
@@ -102,7 +107,7 @@ class Communicator:
     ) -> Array | None:
         """`op` over all ranks' arrays, on `root`. The other ranks get None."""
         operator, is_root = Operator(op), self.rank == self._checked(root)
-        out = self._output(array, out) if is_root else np.empty(*Spec.of(self.hold(array)))
+        out = self._output(array, out) if is_root else np.empty(*Spec.of(self._admit(array)))
         blocks = self._reduction(array, out, operator, scalar)
         terms = f"{Spec.of(array)}, {operator}, root {root}"
         self._run(Collective.REDUCE, terms, blocks, algorithm, root)
@@ -191,9 +196,7 @@ class Communicator:
         """This rank's block of the root's array. The other ranks' arrays are not read."""
         sends: Sends = []
         if self.rank == root:
-            if array is None:
-                raise InputError("the root of a scatter needs an array")
-            sends = self._blocks(_apart(self.hold(array), out))
+            sends = self._blocks(_apart(self._admit(array), out))
         size = sum(block.nbytes for _, block in sends)
         return self._exchange(Collective.SCATTER, f"root {root}", sends, [(root, out)], size)[0]
 
@@ -210,11 +213,11 @@ class Communicator:
 
     def send(self, array: Array, target: int) -> None:
         """Waits until `target` receives the array."""
-        self.split([(self.rank, target)]).exchange([(1, array)], [])
+        self._pair(self.rank, target).exchange([(1, array)], [])
 
     def receive(self, source: int, *, out: Array | None = None) -> Array:
         """The next array that `source` sends to this rank."""
-        return self.split([(source, self.rank)]).exchange([], [(0, out)])[0]
+        return self._pair(source, self.rank).exchange([], [(0, out)])[0]
 
     def exchange(self, sends: Sends, receives: Receives, collective: str = "send") -> list[Array]:
         """Any sends and receives at once, counted as one `collective`. Returns what arrived.
@@ -229,6 +232,10 @@ class Communicator:
         call = Call("barrier", self.group, groups=self._groups)
         self._transport.run(call, (), Blocks(np.empty(0), np.empty(0), [0]))
 
+    def clock(self) -> float:
+        """Seconds since a fixed moment: real ones over MPI, predicted ones in the simulator."""
+        return self._transport.clock
+
     def _run(
         self,
         collective: Collective,
@@ -239,12 +246,12 @@ class Communicator:
         label: str | None = None,
     ) -> None:
         size, groups = blocks.result.nbytes, self._groups
-        chosen = Algorithm(
-            algorithm or self._costs.price(collective, groups, size, root=root).algorithm
-        )
-        hosts = self._costs.networks(groups)[groups.index(self.group)].hosts
-        call = Call(collective, self.group, terms, chosen, groups, size)
-        self._transport.run(call, schedule(collective, chosen, hosts, root), blocks)
+        with _PLANNING:
+            name = algorithm or self._costs.price(collective, groups, size, root=root).algorithm
+            hosts = self._costs.networks(groups)[groups.index(self.group)].hosts
+            rounds = schedule(collective, Algorithm(name), hosts, root)
+        call = Call(collective, self.group, terms, Algorithm(name), groups, size)
+        self._transport.run(call, rounds, blocks)
         self._count(label or collective)
 
     def _exchange(
@@ -252,12 +259,17 @@ class Communicator:
     ) -> list[Array]:
         for peer, array in (*sends, *receives):
             self._checked(peer)
-            if array is not None and self.hold(array).dtype.hasobject:
-                raise InputError("cannot send an array of Python objects")
+            if array is not None:
+                self._admit(array)
         call = Call(collective, self.group, terms, groups=self._groups, size=size)
         arrived = self._transport.exchange(call, sends, receives)
         self._count(collective)
         return [self.hold(array) for array in arrived]
+
+    def _pair(self, source: int, target: int) -> "Communicator":
+        if source == target:
+            raise InputError("a rank cannot send to itself and wait; use `exchange`")
+        return self.split([(source, target)])
 
     def _count(self, label: str) -> None:
         if self.group[self.rank] == self._groups[0][0]:
@@ -271,14 +283,18 @@ class Communicator:
 
     def _output(self, array: Array, out: Array | None, rows: int | None = None) -> Array:
         """`out` or a new array, like `array` but for its number of rows."""
-        if self.hold(array).dtype.hasobject:
-            raise InputError("cannot send an array of Python objects")
+        self._admit(array)
         spec = Spec(array.shape if rows is None else (rows, *array.shape[1:]), array.dtype)
         if out is None:
             return self.hold(np.empty(*spec))
         if Spec.of(out) != spec or not (out.flags.c_contiguous and out.flags.writeable):
             raise InputError(f"`out` must be a contiguous, writable {spec}, not {Spec.of(out)}")
         return self.hold(out)
+
+    def _admit(self, array: Array | None) -> Array:
+        if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+            raise InputError(f"expected a numpy array of plain data, not {array!r:.60}")
+        return self.hold(array)
 
     def _rows(self, array: Array, counts: Sequence[int] | None = None) -> list[int]:
         """The rows of each rank's block."""

@@ -38,7 +38,7 @@ def launch(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
         folder = Path(name)
         for rank, task in enumerate(tasks):
             try:
-                _store(folder / f"{rank}.task", (task, costs.cluster))
+                _store(folder / f"{rank}.task", (task, costs))
             except (TypeError, pickle.PicklingError) as error:
                 raise InputError(f"rank {rank}'s program cannot be sent to it: {error}") from error
         status = _run_mpiexec(folder, len(tasks))
@@ -96,8 +96,8 @@ def _work(folder: Path, rank: int) -> None:
     try:
         from shardplan.runtime.mpi_transport import MPI, MpiTransport
 
-        task, cluster = _load(folder / f"{rank}.task")
-        _store(folder / f"{rank}.result", MpiTransport().serve(task, CostModel(cluster)))
+        task, costs = _load(folder / f"{rank}.task")
+        _store(folder / f"{rank}.result", MpiTransport().serve(task, costs))
         MPI.Finalize()
     except BaseException as error:
         named = failure(rank, error)

@@ -32,6 +32,10 @@ class MpiTransport:
         self._meter = Meter()
         self._staging: Array = np.empty(0, np.uint8)
 
+    @property
+    def clock(self) -> float:
+        return time.perf_counter()
+
     def serve(self, task: Task[T], costs: CostModel) -> tuple[T, Usage]:
         """Runs this rank's part of a job, and waits until all ranks have ended theirs."""
         self._meter = Meter()

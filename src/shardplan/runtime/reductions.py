@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.model.collectives import Choice
-from shardplan.model.errors import InputError, some_of
+from shardplan.model.errors import InputError, some_of, unknown_name
 
 Array = NDArray[Any]
 
@@ -18,6 +18,21 @@ _TYPES = (
     *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
 )
 DTYPES: dict[str, np.dtype[Any]] = {np.dtype(kind).name: np.dtype(kind) for kind in _TYPES}
+_NCCL_NAMES = {
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
+}
+
+
+def parse_dtype(name: str) -> np.dtype[Any]:
+    """One of NCCL's dtypes, by numpy's name or by nccl-tests'."""
+    name = _NCCL_NAMES.get(name.lower(), name.lower())
+    if name not in DTYPES:
+        raise InputError(unknown_name("dtype", name, DTYPES))
+    return DTYPES[name]
 
 
 class Operator(Choice):
@@ -35,7 +50,7 @@ class Operator(Choice):
 
     def prepare(self, array: Array, num_ranks: int, scalar: float | None) -> Array:
         """What a rank contributes. A float average scales first, so that it cannot overflow."""
-        if array.dtype.name not in DTYPES:
+        if array.dtype not in DTYPES.values():
             raise InputError(f"cannot reduce {array.dtype}; use one of: {some_of(DTYPES, 12)}")
         if (scalar is None) == (self is Operator.PREMULSUM):
             raise InputError("premulsum needs a scalar, and the other operators take none")

@@ -1,6 +1,7 @@
 """The in-process backend: a thread for each rank, and numpy copies for links."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,6 @@ import numpy as np
 from shardplan.model.collective_cost import CostModel
 from shardplan.model.collectives import Collective, Group
 from shardplan.model.errors import ShardplanError, some_of
-from shardplan.model.network import Network
 from shardplan.model.schedules import Schedule
 from shardplan.runtime.backend import Backend, T, Task, world
 from shardplan.runtime.reductions import Array
@@ -27,6 +27,8 @@ from shardplan.runtime.transport import (
 )
 from shardplan.runtime.usage import Meter, Usage
 
+_GRACE_SECONDS = 2
+
 _Moved = list[tuple[int, int, int]]
 """The source, target and bytes of each transfer in a round."""
 
@@ -36,13 +38,21 @@ class Simulator(Backend):
 
     def _execute(self, tasks: Sequence[Task[T]]) -> tuple[list[T], Usage]:
         job = _Job(self.costs)
-        for rank, task in zip(job.ranks, tasks, strict=True):
-            threading.Thread(target=rank.main, args=(task,), daemon=True).start()
+        threads = []
         try:
+            for rank, task in zip(job.ranks, tasks, strict=True):
+                thread = threading.Thread(target=rank.main, args=(task,), daemon=True)
+                thread.start()
+                threads.append(thread)
             job.ended.wait()
-        except KeyboardInterrupt:
+        except BaseException:
             job.fail(ShardplanError("interrupted"))
             raise
+        finally:
+            # A thread cannot be killed. After a failure, each unwinds at its next collective.
+            deadline = time.monotonic() + _GRACE_SECONDS
+            for thread in threads:
+                thread.join(deadline - time.monotonic())
         if job.error:
             raise job.error
         usage = Usage.of_job([rank.meter.usage for rank in job.ranks])
@@ -132,8 +142,9 @@ class _Job:
                 self.ended.set()
 
     def _perform(self, call: Call, move: _Mover) -> None:
-        members = [self.ranks[index] for index in call.group]
-        network: Network = self.costs.networks(call.groups)[call.groups.index(call.group)]
+        group = call.group
+        members = [self.ranks[index] for index in group]
+        network = self.costs.networks(call.groups)[call.groups.index(group)]
         times = []
 
         def record(moved: _Moved) -> None:
@@ -142,7 +153,6 @@ class _Job:
                 if source != target:
                     members[source].meter.usage.link_bytes[group[source], group[target]] += size
 
-        group = call.group
         with np.errstate(all="ignore"):
             move([member.parcel for member in members], record)
         size = max(member.call.size for member in members if member.call)

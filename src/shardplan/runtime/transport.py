@@ -99,6 +99,9 @@ class Transport(Protocol):
     Peers are positions in the call's group.
     """
 
+    @property
+    def clock(self) -> float: ...
+
     def run(self, call: Call, rounds: Schedule, blocks: Blocks) -> None: ...
 
     def exchange(self, call: Call, sends: Sends, receives: Receives) -> list[Array]: ...

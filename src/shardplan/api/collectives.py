@@ -1,0 +1,165 @@
+"""Sweeps of a collective, and the fit of the cost model to them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from shardplan.api.clusters import ClusterLike, load_cluster
+from shardplan.formats.files import StrPath, reading, write_text
+from shardplan.formats.nccl_tests import Log, format_log, read_logs
+from shardplan.formats.quantities import parse_bytes
+from shardplan.model.cluster import Cluster, Link, uniform_cluster
+from shardplan.model.collective_cost import CostModel
+from shardplan.model.collectives import Collective
+from shardplan.model.errors import InputError
+from shardplan.model.fits import Fit
+from shardplan.model.sweep import Sweep
+from shardplan.model.units import format_bytes
+from shardplan.runtime.backends import open_backend, owns_output
+from shardplan.runtime.mpi_environment import launched_size
+from shardplan.runtime.reductions import Operator, parse_dtype
+from shardplan.runtime.sweep import Trial
+
+_BUFFERS_PER_RANK = 4
+"""Input, output, expected output, and a bias or staging."""
+
+
+def collective(
+    name: str = "all_reduce",
+    *,
+    ranks: int | None = None,
+    cluster: ClusterLike | None = None,
+    backend: str = "sim",
+    min_size: int | str = 8,
+    max_size: int | str = "16MiB",
+    factor: int = 2,
+    dtype: str = "float32",
+    op: str = "sum",
+    bias: bool = False,
+    root: int = 0,
+    algorithm: str | None = None,
+    iterations: int | None = None,
+    output: StrPath | None = None,
+) -> Sweep:
+    """Runs a collective at rising sizes, out of place and in place, and checks every element.
+
+    Parameters
+    ----------
+    ranks, cluster
+        A number of ranks with uniform links, or one rank on each device of a cluster. The
+        default is 2 ranks, or those of the job that started this process.
+    min_size, max_size, factor
+        Sizes of the largest buffer, each `factor` times the one before.
+    bias
+        Whether an all-reduce joins a bias.
+    algorithm
+        By default, the cost model picks one for each size.
+    iterations
+        Timed calls at each size, of which the median counts. The default is 20 on MPI.
+    output
+        A file for the table, which `fit` reads.
+    """
+    kind, is_mpi = Collective(name), backend.lower() == "mpi"
+    joined = launched_size() if is_mpi else 1
+    runner = open_backend(backend, _devices(cluster, ranks, default=max(2, joined)))
+    if iterations is None:
+        iterations = 20 if is_mpi else 1
+    if kind is Collective.SEND:
+        raise InputError("sends are swept as a permute, in which every rank sends to the next")
+    if bias and kind is not Collective.ALL_REDUCE:
+        raise InputError("only an all-reduce takes a bias")
+    if not 0 <= root < runner.size:
+        raise InputError(f"the root is a rank from 0 to {runner.size - 1}, not {root}")
+    if iterations < 1:
+        raise InputError("a sweep needs at least one iteration")
+    trial = Trial(kind, runner.size, parse_dtype(dtype), Operator(op), bias, root, iterations)
+    sizes = _sizes(parse_bytes(min_size), parse_bytes(max_size), factor)
+    _require_memory(sizes[-1] * _BUFFERS_PER_RANK * runner.size // joined)
+    unit = runner.size if kind.has_blocks else 1
+    counts = sorted({max(1, size // trial.dtype.itemsize // unit) * unit for size in sizes})
+    sweep = trial.run(runner, counts, algorithm)
+    if output is not None and owns_output(backend):
+        write_text(Path(output), format_log(sweep))
+    return sweep
+
+
+def fit(
+    logs: StrPath | Sequence[StrPath], cluster: ClusterLike, *, collective: str | None = None
+) -> Cluster:
+    """The cluster with the cost model fitted to nccl-tests, rccl-tests or our own sweeps.
+
+    `collective` names what was measured, for logs that do not say. Runs of one collective on
+    equally many ranks and hosts are fitted together, and replace the cluster's earlier fit.
+    """
+    cluster = load_cluster(cluster)
+    named = None if collective is None else Collective(collective)
+    samples: dict[tuple[Collective, int, int], list[tuple[int, float]]] = {}
+    for path in map(Path, logs if isinstance(logs, list | tuple) else [logs]):
+        for log in read_logs(path):
+            with reading(path):
+                samples.setdefault(_identify(log, cluster, named), []).extend(log.samples)
+    kept = [old for old in cluster.fits if (old.collective, old.ranks, old.hosts) not in samples]
+    fits = [Fit.through(*key, found) for key, found in samples.items()]
+    for new in fits:
+        cluster = _with_links_for(cluster, new)
+    return replace(cluster, fits=(*kept, *fits))
+
+
+def _devices(cluster: ClusterLike | None, ranks: int | None, default: int) -> Cluster | int:
+    if cluster is None:
+        return default if ranks is None else ranks
+    cluster = load_cluster(cluster)
+    if ranks not in (None, len(cluster)):
+        raise InputError(
+            f"the cluster has {len(cluster)} devices, not {ranks}; leave out the ranks"
+        )
+    return cluster
+
+
+def _sizes(smallest: int, largest: int, factor: int) -> list[int]:
+    if not 0 < smallest <= largest or factor < 2:
+        raise InputError("a sweep needs 0 < min size <= max size, and a factor of at least 2")
+    sizes = [smallest]
+    while sizes[-1] * factor <= largest:
+        sizes.append(sizes[-1] * factor)
+    return sizes
+
+
+def _require_memory(needed: int) -> None:
+    if needed > (available := psutil.virtual_memory().available):
+        raise InputError(
+            f"the sweep needs about {format_bytes(needed)} of memory, and "
+            f"{format_bytes(available)} is free; lower the largest size"
+        )
+
+
+def _identify(log: Log, cluster: Cluster, named: Collective | None) -> tuple[Collective, int, int]:
+    """The collective, ranks and hosts of a run. Without a list of ranks, all accelerators ran."""
+    accelerators = [device for device in cluster.devices if not device.is_cpu]
+    hosts = list(log.hosts.values()) or [d.host for d in accelerators or cluster.devices]
+    only_all_reduce = log.bus_factor is not None and log.bus_factor > 1.1
+    kind = log.collective or named or (Collective.ALL_REDUCE if only_all_reduce else None)
+    if kind is None:
+        raise InputError("the log does not say which collective it measured; pass --collective")
+    if log.bus_factor and abs(log.bus_factor - kind.bus_factor(len(hosts))) > 0.02:
+        raise InputError(
+            f"busbw is {log.bus_factor:.2f} times algbw, which is not that of {kind} on "
+            f"{len(hosts)} ranks; check the collective, and keep the log's list of ranks whole"
+        )
+    cluster.spread(len(hosts), len(set(hosts)))
+    return kind, len(hosts), len(set(hosts))
+
+
+def _with_links_for(cluster: Cluster, fit: Fit) -> Cluster:
+    """If the measured devices have no link figures, as CPUs, takes them from the fit's two ends."""
+    group = cluster.spread(fit.ranks, fit.hosts)
+    if CostModel(replace(cluster, fits=())).price(fit.collective, [group], 1).seconds:
+        return cluster
+    unit_latency = CostModel(uniform_cluster(fit.ranks, Link(latency=1)))
+    hops = unit_latency.price(fit.collective, [range(fit.ranks)], 0).seconds
+    bandwidth = fit.sizes[-1] * fit.collective.bus_factor(fit.ranks) / fit.times[-1]
+    bus = Link(bandwidth, fit.times[0] / hops)
+    devices = (replace(d, bus=bus) if d.bus == Link() else d for d in cluster.devices)
+    return replace(cluster, devices=tuple(devices))
