@@ -5,6 +5,7 @@ from functools import partial
 from shardplan.heuristics.placement.dp import dp
 from shardplan.heuristics.placement.greedy import greedy
 from shardplan.heuristics.placement.heft import heft
+from shardplan.heuristics.placement.layers import whole_layers
 from shardplan.heuristics.placement.local_search import anneal, local_search
 from shardplan.heuristics.placement.metis import metis
 from shardplan.heuristics.placement.ort_greedy import ort_greedy
@@ -18,6 +19,7 @@ PLANNER = Planner(
     evaluate,
     heuristics={
         "ort-greedy": ort_greedy,
+        "whole-layers": whole_layers,
         "greedy": greedy,
         "dp": dp,
         "heft": heft,
@@ -32,5 +34,5 @@ PLANNER = Planner(
     },
     lower_bound=lower_bound,
     obstacle=obstacle,
-    on_request=frozenset({"metis", "local-search", "anneal"}),
+    on_request=frozenset({"whole-layers", "metis", "local-search", "anneal"}),
 )

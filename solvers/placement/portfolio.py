@@ -15,6 +15,7 @@ from shardplan.solvers.placement.formulation import PlacementFormulation, Placem
 from shardplan.solvers.placement.neighbourhoods import search_neighbourhoods
 from shardplan.solvers.placement.one_device import prove_by_one_device
 from shardplan.solvers.placement.shortfall import explain_infeasibility
+from shardplan.solvers.placement.sweep import sweep
 
 _TINY, _HUGE = 100, 20_000
 """In groups times devices: models that are solved at once, and ones too large to be of use."""
@@ -31,6 +32,7 @@ def whole_model(
 
 
 def auto(search: PlacementSearch) -> None:
+    sweep(search)
     problem, workers = search.problem, search.limits.workers
     size = len(problem.groups) * problem.num_devices
     # The serial objective has a tight linear relaxation, so it seldom needs anything else.

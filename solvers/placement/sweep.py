@@ -1,0 +1,83 @@
+"""An exact method for the serial objective when the memory of only one device binds.
+
+A device needs its resident bytes plus its peak of live ones. For a range of peaks, allowing the
+highest while charging the lowest leaves a shortest path with one budget. A range whose best path
+does not really fit is split at that path's peak.
+"""
+
+import heapq
+import math
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+
+from shardplan.heuristics.placement.budgeted_path import BudgetedPaths
+from shardplan.heuristics.placement.trellis import Step, TooWideError, build_trellis
+from shardplan.model.placement.memory import peak_memory
+from shardplan.model.placement.problem import Objective, PlacementProblem, Transfers
+from shardplan.solvers.placement.formulation import PlacementSearch
+
+_FIRST_WIDTH, _MAX_LABELS = 2**8, 2**26
+
+
+class _Range(NamedTuple):
+    """The placements whose peak lies from `low` to `high`. None costs less than `bound`.
+
+    `width` is how many partial paths to follow next, or 0 if more would not help.
+    """
+
+    bound: float
+    low: int
+    high: int
+    width: int
+
+
+def sweep(search: PlacementSearch, share: float = 0.5) -> None:
+    """Uses up to a share of the remaining time, and returns at once where it does not apply."""
+    deadline, problem = monotonic() + share * search.remaining, search.problem
+    whole = peak_memory(problem, list(range(problem.num_nodes)))
+    binding = {d: c for d, c in enumerate(problem.capacities) if c is not None and c < whole}
+    if len(binding) > 1 or not _is_additive(problem):
+        return
+    device, capacity = next(iter(binding.items()), (0, whole))
+    try:
+        trellis = build_trellis(problem, device)
+    except TooWideError:
+        return
+    ranges = [_Range(search.bound, 0, capacity, _FIRST_WIDTH)]
+    while ranges[0].width and not search.finished and monotonic() < deadline:
+        for part in _explore(search, trellis, capacity, heapq.heappop(ranges)):
+            heapq.heappush(ranges, part)
+        if (bound := min(search.cost, ranges[0].bound)) < math.inf:
+            search.prove(bound)
+
+
+def _explore(
+    search: PlacementSearch, trellis: list[Step], capacity: int, peaks: _Range
+) -> list[_Range]:
+    """Offers the range's best path, and returns what is left to explore."""
+    paths = BudgetedPaths(trellis, capacity - peaks.low, peaks.high)
+    path, floor = paths.cheapest(search.cost, peaks.width)
+    bound = max(peaks.bound, paths.bound, min(floor, path.cost if path else math.inf))
+    if path and path.resident + path.peak > capacity:
+        below = peaks._replace(bound=bound, high=path.peak - 1)
+        return [below, peaks._replace(bound=bound, low=path.peak)]
+    if path:
+        search.offer(path.placement, "sweep")
+    wider = 8 * peaks.width
+    # The evaluator may still reject the best path, for contiguity or a user's constraint.
+    is_exact = floor >= (path.cost if path else search.cost)
+    is_spent = is_exact or wider * len(trellis) > _MAX_LABELS
+    return [peaks._replace(bound=bound, width=0 if is_spent else wider)]
+
+
+def _is_additive(problem: PlacementProblem) -> bool:
+    """Whether the cost, and the resident bytes of all workloads alike, add up along a path."""
+    resident = [tensor.resident for tensor in problem.tensors]
+    first, *others = (np.append(work.held, work.sizes[resident]) for work in problem.workloads)
+    return (
+        problem.objective is Objective.SERIAL
+        and problem.transfers is Transfers.DIRECT
+        and all(np.array_equal(first, other) for other in others)
+    )
