@@ -54,6 +54,8 @@ class Operator:
         The operators of each subgraph, as far as their shapes are known.
     folded
         Whether it only creates a weight or a view of one, and so never needs a device.
+    in_place
+        Whether it appends to a cache where it lies, instead of writing a longer copy.
     """
 
     name: str
@@ -65,6 +67,7 @@ class Operator:
     captures: tuple[str, ...] = ()
     bodies: tuple["Graph", ...] = ()
     folded: bool = False
+    in_place: bool = False
 
     @property
     def reads(self) -> list[str]:
@@ -75,13 +78,26 @@ class Operator:
     def writes(self) -> list[str]:
         return [name for name in self.outputs if name]
 
+    @property
+    def op_types(self) -> set[str]:
+        """Its own type, and those in its subgraphs."""
+        inner = (step.op_types for body in self.bodies for step in body.operators)
+        return {self.op_type}.union(*inner)
+
 
 @dataclass(frozen=True)
 class Graph:
-    """Operators in execution order, and their values by name."""
+    """Operators in execution order, and their values by name.
+
+    Attributes
+    ----------
+    caches
+        For each input that carries state from the previous run, the output that replaces it.
+    """
 
     operators: tuple[Operator, ...]
     values: Mapping[str, Value]
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     opset: int = 0
+    caches: Mapping[str, str] = field(default_factory=dict)

@@ -5,7 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from shardplan.model.cluster import Device
-from shardplan.model.graph import Operator, Value
+from shardplan.model.errors import InputError
+from shardplan.model.graph import Graph, Operator, Value
+
+_UNPACKED_COLUMNS = 32_768
+"""How much of a very large quantised weight ONNX Runtime's CUDA kernel unpacks at a time."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,14 @@ class Call:
     def input(self, position: int) -> Value:
         return self.values[self.operator.inputs[position]]
 
+    def optional(self, position: int) -> Value | None:
+        inputs = self.operator.inputs
+        return self.input(position) if position < len(inputs) and inputs[position] else None
+
+    def bytes_at(self, *positions: int) -> int:
+        """The size of those of these inputs that are given."""
+        return sum(value.num_bytes for value in map(self.optional, positions) if value)
+
     @property
     def output(self) -> Value:
         return self.values[self.operator.writes[0]]
@@ -59,7 +71,19 @@ Rule = Callable[[Call], Work]
 
 def operator_work(operator: Operator, values: Mapping[str, Value]) -> Work:
     """Prices an operator by its rule, or as one operation per element if it has none."""
-    return RULES.get(operator.op_type, _per_element(1))(Call(operator, values))
+    try:
+        work = RULES.get(operator.op_type, _per_element(1))(Call(operator, values))
+        if work.flops < 0 or not 0 <= work.scratch <= 2**50:
+            raise ValueError("out of range")
+    except (LookupError, TypeError, ValueError) as error:
+        cause = f"its inputs or attributes do not suit {operator.op_type}, or need over 1 PiB"
+        raise InputError(f"node {operator.name!r} cannot be priced: {cause}") from error
+    return work
+
+
+def unpriced_operators(graph: Graph) -> list[str]:
+    """The operator types that have no rule."""
+    return sorted({kind for op in graph.operators for kind in op.op_types} - RULES.keys())
 
 
 def _per_element(flops: float) -> Rule:
@@ -73,6 +97,52 @@ def _per_element(flops: float) -> Rule:
 def _matmul(call: Call) -> Work:
     depth = call.input(0).shape[0 if call.operator.attributes.get("transA") else -1]
     return call.work(2 * call.output.num_elements * depth)
+
+
+def _matmul_n_bits(call: Call) -> Work:
+    """For several rows, CUDA first unpacks the weight. The CPU requantises the rows instead."""
+    rows, attributes = call.input(0), call.operator.attributes
+    depth, width = attributes["K"], attributes["N"]
+    unpacked = depth * width * rows.bits // 8 if rows.num_elements > depth else 0
+    traffic = call.bytes_read + call.bytes_written + 2 * unpacked
+    if unpacked > 2**28 and width > 2 * _UNPACKED_COLUMNS:
+        unpacked = unpacked // width * _UNPACKED_COLUMNS
+    return call.work(2 * rows.num_elements * width, traffic, max(unpacked, rows.num_bytes))
+
+
+def _attention(cache_at: int) -> Rule:
+    """Fused attention whose past keys and values are inputs `cache_at` and the next."""
+
+    def rule(call: Call) -> Work:
+        attributes, output = call.operator.attributes, call.output
+        batch, queries, width = output.shape
+        key, past = call.optional(1), call.optional(cache_at)
+        new_keys = queries if key is None else key.shape[2 if len(key.shape) == 4 else 1]
+        keys = new_keys + (past.shape[2] if past else 0)
+        window = attributes.get("local_window_size", -1)
+        attended = min(keys, window) if window > 0 else keys
+        scores = batch * attributes["num_heads"] * queries * keys
+        fresh, cached = call.bytes_at(0, 1, 2), call.bytes_at(cache_at, cache_at + 1)
+        copied = 0 if call.operator.in_place else 2 * cached
+        traffic = 2 * fresh + cached * attended // max(1, keys) + copied + output.num_bytes
+        scratch = 2 * fresh  # Transposed, then rotated.
+        if output.bits >= 32:  # Only the 16-bit kernels do without the matrix of scores.
+            scratch += 4 * scores
+        if attributes.get("kv_num_heads", attributes["num_heads"]) < attributes["num_heads"]:
+            scratch += 2 * batch * keys * width * output.bits // 8  # One copy per query head.
+        return call.work(4 * output.num_elements * attended + 5 * scores, traffic, scratch)
+
+    return rule
+
+
+def _rotary_embedding(call: Call) -> Work:
+    """It reads only its positions' rows of the sine and cosine tables."""
+    return call.work(3 * call.output.num_elements, 3 * call.bytes_written)
+
+
+def _gather_quantized(call: Call) -> Work:
+    packed = call.output.num_elements * call.operator.attributes.get("bits", 4) // 8
+    return call.work(2 * call.output.num_elements, packed + call.bytes_written)
 
 
 def _conv(call: Call) -> Work:
@@ -126,6 +196,11 @@ def _control_flow(call: Call) -> Work:
 
 _FAMILIES: dict[str, Rule] = {
     "MatMul MatMulInteger QLinearMatMul Gemm": _matmul,
+    "MatMulNBits": _matmul_n_bits,
+    "GroupQueryAttention": _attention(cache_at=3),
+    "MultiHeadAttention": _attention(cache_at=6),
+    "RotaryEmbedding": _rotary_embedding,
+    "GatherBlockQuantized": _gather_quantized,
     "Conv ConvInteger QLinearConv ConvTranspose": _conv,
     "MaxPool AveragePool LpPool": _pool,
     "LSTM GRU RNN": _recurrent,
@@ -143,6 +218,8 @@ _FAMILIES: dict[str, Rule] = {
     ReduceL2 GlobalAveragePool GlobalMaxPool QuantizeLinear DequantizeLinear""": _per_element(1),
     """Exp Log Pow Erf Tanh Sigmoid Sin Cos Atan Softplus Elu Gelu HardSigmoid HardSwish Resize
     Softmax LogSoftmax LRN BatchNormalization LayerNormalization InstanceNormalization
-    GroupNormalization RMSNormalization DynamicQuantizeLinear""": _per_element(5),
+    GroupNormalization RMSNormalization SimplifiedLayerNormalization DynamicQuantizeLinear
+    FastGelu QuickGelu""": _per_element(5),
+    "SkipLayerNormalization SkipSimplifiedLayerNormalization BiasGelu": _per_element(6),
 }
 RULES: dict[str, Rule] = {op: rule for ops, rule in _FAMILIES.items() for op in ops.split()}

@@ -7,7 +7,8 @@ import onnx.parser
 
 def write_model(path, text, weights=None, external=False, opset=18):
     """Saves the graph in `text`, with seeded float weights of the given shapes."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> {text}')
+    opsets = f'"" : {opset}' + ', "com.microsoft" : 1' * ("com.microsoft" in text)
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]> {text}")
     rng = np.random.default_rng(0)
     for name, shape in (weights or {}).items():
         array = (rng.standard_normal(shape) / 8).astype(np.float32)

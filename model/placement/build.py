@@ -1,8 +1,8 @@
 """Turns an operator graph and a cluster into a placement problem."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -10,36 +10,53 @@ import numpy as np
 from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.graph import Graph, Operator
-from shardplan.model.placement.problem import Memory, Node, PlacementProblem, Tensor, Workload
-from shardplan.model.work import operator_work
+from shardplan.model.placement.problem import (
+    Floats,
+    Ints,
+    Memory,
+    Node,
+    PlacementProblem,
+    Tensor,
+    Workload,
+)
+from shardplan.model.work import Work, operator_work
 
 MeasuredTimes = Mapping[str, Mapping[str, float]]
 """Seconds by device kind, then by operator name."""
 
 
-def from_graph(graph: Graph, cluster: Cluster, measured: MeasuredTimes) -> PlacementProblem:
-    """One node per operator that runs, timed by `measured` or else by the cost model."""
-    operators = [operator for operator in graph.operators if not operator.folded]
+@dataclass(frozen=True)
+class Case:
+    """A model under one set of shapes, with the name and weight of the workload that it becomes."""
+
+    graph: Graph
+    measured: MeasuredTimes = field(default_factory=dict)
+    name: str = "default"
+    weight: float = 1.0
+
+    @property
+    def operators(self) -> list[Operator]:
+        """Those that need a device."""
+        return [operator for operator in self.graph.operators if not operator.folded]
+
+
+def from_cases(cases: Sequence[Case], cluster: Cluster) -> PlacementProblem:
+    """One node per operator that runs, and one workload per case.
+
+    A cache is memory that its writer holds, at its largest size in any case. All nodes that touch
+    it share a device, so it is never sent.
+    """
+    graph, operators = cases[0].graph, cases[0].operators
     tensors = _tensors(graph, operators)
-    works = [operator_work(operator, graph.values) for operator in operators]
-    times = np.empty((len(operators), len(cluster)))
-    for column, device in enumerate(cluster.devices):
-        known = measured.get(device.kind, {})
-        times[:, column] = [
-            known[operator.name] if operator.name in known else work.time(device)
-            for operator, work in zip(operators, works, strict=True)
-        ]
-        if device.unsupported:
-            times[[bool(_op_types(o) & device.unsupported) for o in operators], column] = np.inf
-    workload = Workload(
-        times,
-        sizes=np.array([graph.values[tensor.name].num_bytes for tensor in tensors], dtype=np.int64),
-        held=np.zeros(len(operators), dtype=np.int64),
-        scratch=np.array([work.scratch for work in works], dtype=np.int64),
+    held = np.max([_cache_sizes(case) for case in cases], axis=0)
+    return PlacementProblem(
+        cluster,
+        tuple(Node(operator.name, operator.op_type) for operator in operators),
+        tensors,
+        tuple(_workload(case, cluster, tensors, held) for case in cases),
+        colocated=_cache_users(graph, operators),
+        io_device=next((d for d, device in enumerate(cluster.devices) if device.is_cpu), None),
     )
-    nodes = tuple(Node(operator.name, operator.op_type) for operator in operators)
-    io_device = next((d for d, device in enumerate(cluster.devices) if device.is_cpu), None)
-    return PlacementProblem(cluster, nodes, tensors, (workload,), io_device=io_device)
 
 
 def with_accounting(problem: PlacementProblem, charges: Mapping[str, int]) -> PlacementProblem:
@@ -52,6 +69,7 @@ def with_accounting(problem: PlacementProblem, charges: Mapping[str, int]) -> Pl
     for workload in problem.workloads:
         estimates = zip(problem.nodes, estimated_charges(problem, workload), strict=True)
         held = np.array([charges.get(node.name, estimate) for node, estimate in estimates])
+        held += workload.held
         workloads.append(replace(workload, held=held, sizes=workload.sizes[kept]))
     tensors = tuple(problem.tensors[index] for index in kept)
     return replace(problem, tensors=tensors, workloads=tuple(workloads), memory=Memory.RESIDENT)
@@ -99,9 +117,33 @@ def _matching(problem: PlacementProblem, pattern: str) -> list[int]:
     raise InputError(unknown_name("node or node pattern", pattern, names))
 
 
-def _op_types(operator: Operator) -> set[str]:
-    inner = (_op_types(step) for body in operator.bodies for step in body.operators)
-    return {operator.op_type}.union(*inner)
+def _workload(case: Case, cluster: Cluster, tensors: Sequence[Tensor], held: Ints) -> Workload:
+    values, presents = case.graph.values, set(case.graph.caches.values())
+    works = [operator_work(operator, values) for operator in case.operators]
+    sizes = [0 if tensor.name in presents else values[tensor.name].num_bytes for tensor in tensors]
+    return Workload(
+        _times(case, works, cluster),
+        np.array(sizes, dtype=np.int64),
+        held,
+        np.array([work.scratch for work in works], dtype=np.int64),
+        name=case.name,
+        weight=case.weight,
+    )
+
+
+def _times(case: Case, works: list[Work], cluster: Cluster) -> Floats:
+    """Measured where possible, and otherwise predicted."""
+    operators = case.operators
+    times = np.empty((len(operators), len(cluster)))
+    for column, device in enumerate(cluster.devices):
+        known = case.measured.get(device.kind, {})
+        times[:, column] = [
+            known[operator.name] if operator.name in known else work.time(device)
+            for operator, work in zip(operators, works, strict=True)
+        ]
+        if device.unsupported:
+            times[[bool(o.op_types & device.unsupported) for o in operators], column] = np.inf
+    return times
 
 
 def _tensors(graph: Graph, operators: list[Operator]) -> tuple[Tensor, ...]:
@@ -110,7 +152,7 @@ def _tensors(graph: Graph, operators: list[Operator]) -> tuple[Tensor, ...]:
     for index, operator in enumerate(operators):
         for name in operator.reads:
             readers[graph.values[name].storage or name].add(index)
-    outputs = set(graph.outputs) & producers.keys()
+    outputs = (set(graph.outputs) - set(graph.caches.values())) & producers.keys()
     return tuple(
         Tensor(
             name,
@@ -120,4 +162,29 @@ def _tensors(graph: Graph, operators: list[Operator]) -> tuple[Tensor, ...]:
             is_output=name in outputs,
         )
         for name in dict.fromkeys([*producers, *readers])
+        if name not in graph.caches
     )
+
+
+def _cache_sizes(case: Case) -> list[int]:
+    """Bytes per node. The caller keeps the past until a run ends, so a copy doubles the cache."""
+    values, past_of = case.graph.values, {new: old for old, new in case.graph.caches.items()}
+    return [
+        sum(
+            values[name].num_bytes + (0 if operator.in_place else values[past_of[name]].num_bytes)
+            for name in operator.writes
+            if name in past_of
+        )
+        for operator in case.operators
+    ]
+
+
+def _cache_users(graph: Graph, operators: list[Operator]) -> tuple[tuple[int, ...], ...]:
+    """For each cache that several nodes touch, those nodes."""
+    cache_of = {name: past for past, present in graph.caches.items() for name in (past, present)}
+    users: dict[str, set[int]] = defaultdict(set)
+    for index, operator in enumerate(operators):
+        for name in operator.reads + operator.writes:
+            if name in cache_of:
+                users[cache_of[name]].add(index)
+    return tuple(tuple(sorted(nodes)) for nodes in users.values() if len(nodes) > 1)

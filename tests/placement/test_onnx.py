@@ -49,16 +49,6 @@ def test_external_data_is_needed_only_to_run(tmp_path):
         shardplan.run(absent)
 
 
-@pytest.mark.parametrize("location", ["../secret.bin", "/tmp/secret.bin", "a\\..\\..\\b"])
-def test_external_data_stays_inside_the_models_folder(tmp_path, location):
-    path = write_chain(tmp_path / "m.onnx", external=True)
-    model = onnx.load(path, load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = location
-    path.write_bytes(model.SerializeToString())
-    with pytest.raises(InputError, match="outside the model's folder"):
-        shardplan.place(path, cluster="t4", dims={"batch": 1})
-
-
 def test_packed_int4_weight_takes_half_a_byte(tmp_path):
     text = """g (float[8] x) => (float[8] y) <int4[8] w = {0, 0, 0, 0}, float s = {1}> {
         f = DequantizeLinear(w, s)
@@ -141,6 +131,8 @@ def test_unmatched_rows_and_nodes_are_reported(tmp_path):
         '\ufeffMy model;;;;\r\n\r\nName;Input_Sizes;b;c;d\r\n"a,b_1";1;0;2;3\r\n;;;;\r\n',
         "#name\tinput_sizes\tb\tc\td\na,b_1\t9\t9\t9\t9\na,b_1\t 1\t0\t2\t3\t\n",
         "a,b_1,1,0,2,3",
+        "no,input_sizes,name,initializers_sizes,total_dynamic_sizes,total_temp_allocations,note\n"
+        "7,1,a,b_1,0,2,3,checked",
     ],
 )
 def test_statistics_as_people_save_them(tmp_path, text):

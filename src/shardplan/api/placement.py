@@ -2,30 +2,34 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import networkx as nx
 
 from shardplan.api.clusters import ClusterLike, load_cluster
+from shardplan.api.generation import generation_tables
 from shardplan.api.kinds import Kind, Table
 from shardplan.api.onnx_placement import (
     PlacementResult,
     export_annotated,
     export_parts,
     is_onnx,
-    read_onnx_problem,
     run_model,
 )
+from shardplan.api.onnx_problem import OnnxProblem
 from shardplan.api.placement_inputs import read_problem, read_start
+from shardplan.api.shape_sets import ShapeOptions
 from shardplan.formats import placement_benchmark, placement_json, placement_networkx
 from shardplan.formats.files import StrPath, sha256, write_json
 from shardplan.formats.onnx.stats import parse_budget
+from shardplan.heuristics.placement.layers import has_layers
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.placement.build import with_cluster_rules
 from shardplan.model.placement.memory import nodes_by_device, peak_memory
 from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
-from shardplan.model.placement.timing import device_loads
+from shardplan.model.placement.timing import device_loads, workload_cost
 from shardplan.model.result import Result, Source
 from shardplan.model.units import format_bytes, format_cost
 from shardplan.solvers.driver import SolveOptions, solve
@@ -39,10 +43,15 @@ def place(
     memory: int | str | None = None,
     headroom: float | str | None = None,
     dims: Mapping[str, int] | None = None,
+    shapes: Sequence[Mapping[str, Any]] = (),
+    context: int | None = None,
+    prompt: int | None = None,
+    new_tokens: int | None = None,
+    shared_cache: bool = False,
     objective: str | None = None,
     contiguous: bool | None = None,
     stats: StrPath | None = None,
-    profile: StrPath | None = None,
+    profile: StrPath | Sequence[StrPath] | None = None,
     pins: Mapping[str, str] | None = None,
     colocate: Sequence[Sequence[str]] = (),
     start: StrPath | Mapping[str, str] | None = None,
@@ -62,12 +71,20 @@ def place(
         What to leave free on each accelerator: "10%" or a size.
     dims
         Sizes for the model's symbolic dims.
+    shapes
+        Several sets of sizes for one plan to serve. Each may also have a "name" and a "weight".
+    context
+        The most tokens that a decoder's KV cache will hold. It adds two shape sets: a prefill of
+        `prompt` tokens (up to 512 by default), and a decode step, weighted by `new_tokens` (128).
+    shared_cache
+        Whether the runtime binds each past and present tensor to one buffer.
     objective
         "serial", "throughput" or "latency". The default is the input's own, or "serial".
     contiguous
         Whether the devices must form a pipeline.
     stats, profile
-        ONNX Runtime's memory statistics and profile, which `profile` records.
+        ONNX Runtime's memory statistics and profile, which `profile` records. Each of several
+        profiles times the shape set that it was recorded at.
     pins, colocate
         Node-name patterns to put on a named device, and lists of patterns to keep together.
     start
@@ -80,13 +97,18 @@ def place(
         stats = stats or budget_stats
     devices = None if cluster is None else load_cluster(cluster)
     goal = None if objective is None else _objective(objective)
-    notes: list[str] = []
+    shaping = ShapeOptions(dims or {}, shapes or (), context, prompt, new_tokens, shared_cache)
+    profiles = [profile] if isinstance(profile, str | PathLike) else profile or []
+    model = None
     if path and is_onnx(path):
         if devices is None:
             raise InputError("a model needs a cluster, such as --cluster t4+cpu")
-        problem, notes = read_onnx_problem(path, devices, dims or {}, stats, profile)
-    elif dims or stats or profile:
-        raise InputError("dims, statistics and profiles apply only to ONNX models")
+        model = OnnxProblem(path, devices, shaping, stats, profiles)
+        problem = model.problem
+    elif dims or shapes or context or stats or profile:
+        raise InputError(
+            "dims, shapes, a context, statistics and profiles apply only to ONNX models"
+        )
     else:
         problem = read_problem(path or input, devices, goal)
     devices = load_cluster(problem.cluster, memory=memory, headroom=headroom)
@@ -100,12 +122,16 @@ def place(
         objective=goal or problem.objective,
         contiguous=problem.contiguous if contiguous is None else contiguous,
     )
-    source = Source(path.absolute(), sha256(path), dict(dims or {})) if path else None
     if start is not None:
         given = read_start(problem, start)
         options["heuristics"] = {"start": lambda *_: given, **options.get("heuristics", {})}
-    result = solve(PLANNER, with_cluster_rules(problem), **options)
-    return replace(result, source=source, notes=(*notes, *result.notes))
+    layered = replace(PLANNER, on_request=PLANNER.on_request - {"whole-layers"})
+    result = solve(
+        layered if has_layers(problem) else PLANNER, with_cluster_rules(problem), **options
+    )
+    if model:
+        return model.completed(result)
+    return replace(result, source=Source(path.absolute(), sha256(path)) if path else None)
 
 
 def assignment(result: PlacementResult) -> dict[str, str]:
@@ -161,7 +187,16 @@ def _tables(problem: PlacementProblem, placement: Placement) -> list[Table]:
             )
         )
     columns = ("device", "nodes", "memory", "capacity", "used", "predicted load")
-    return [Table("Devices", columns, rows)]
+    tables = [Table("Devices", columns, rows)]
+    return tables + ([_workload_table(problem, placement)] if len(problem.workloads) > 1 else [])
+
+
+def _workload_table(problem: PlacementProblem, placement: Placement) -> Table:
+    rows = [
+        (w.name, f"{w.weight:g}", format_cost(workload_cost(problem, w, placement), problem.unit))
+        for w in problem.workloads
+    ]
+    return Table("Workloads", ("workload", "weight", "predicted per run"), rows)
 
 
 def _export_problem(result: PlacementResult, placement: Placement, path: Path) -> list[str]:
@@ -191,4 +226,5 @@ KIND = Kind(
         "problem": _export_problem,
     },
     run=run_model,
+    detail_tables=generation_tables,
 )

@@ -50,6 +50,7 @@ def _table_rows(indices: ir.Value) -> int | None:
         elif node.op_type in ("Gather", "GatherBlockQuantized") and position == 1:
             table = node.inputs[0]
             if table and table.shape:
-                rows = table.shape[node.attributes.get_int("axis", 0)]
+                axis = node.attributes.get_int("axis" if node.domain == "" else "gather_axis", 0)
+                rows = table.shape[axis]
                 found.append(rows if isinstance(rows, int) else None)
     return min(filter(None, found), default=None)

@@ -1,92 +1,154 @@
-"""Runs a placed model with one rank for each device."""
+"""Runs a placed model with one rank per device, and the whole model beside it."""
 
 import pickle
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardplan.formats.arrays import Arrays
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.parts import write_parts
 from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.result import Source
+from shardplan.runtime.backend import Backend
 from shardplan.runtime.backends import open_backend
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.compare import RunOptions, RunReport, compare
-from shardplan.runtime.inputs import make_inputs
+from shardplan.runtime.mpi_environment import launched_rank, launched_size
+from shardplan.runtime.script import Script, make_script
 from shardplan.runtime.session import Session
+from shardplan.runtime.simulator import Simulator
 
-Tensors = dict[str, Any]
+TOKENS = "generated_tokens"
 
 _PICKLED = np.dtype("V1")
 """Marks the bytes of what is no plain array: a sequence, a map, an optional or text."""
 
 
+class _Part(NamedTuple):
+    file: Path
+    rank: int
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
 def run_placement(
     source: Source, problem: PlacementProblem, placement: Placement, options: RunOptions
 ) -> RunReport:
-    """Runs the exported parts, and compares their outputs with the whole model's."""
-    backend, devices = open_backend(options.backend, problem.cluster), problem.cluster.names
-    inputs = make_inputs(OnnxModel(source.path), source.dims, options.inputs, options.seed)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        manifest = write_parts(source.path, source.dims, problem, placement, folder)
-        feeds = [_taken_by(device, manifest, inputs) for device in devices]
-        by_rank = backend.run(partial(_run_once, folder, manifest, devices), feeds)
-    computed = {name: tensor for own in by_rank for name, tensor in own.items()}
-    outputs = {name: computed[name] for name in manifest["outputs"]}
-    matches, error = backend.once(lambda: compare(outputs, Session(source.path).run(inputs)))
-    return RunReport(matches, error, backend.usage.collectives, outputs)
+    """Runs the exported parts, and compares their outputs with the whole model's.
+
+    The outputs of a decoder's step N are named `stepN/NAME`, and its chosen ids `generated_tokens`.
+    """
+    model, cluster = OnnxModel(source.path), problem.cluster
+    model.require_weights()
+    script = make_script(model, source, options.inputs or {}, options.seed)
+    names = [str(value.name) for value in model.graph.outputs]
+    whole = _Part(source.path, 0, [str(value.name) for value in model.inputs], names)
+    backend = open_backend(options.backend, cluster)
+    # Under a user's mpiexec every process gets here, and needs only its own parts.
+    is_launched = options.backend.lower() == "mpi" and launched_size() == len(cluster) > 1
+    own_device = launched_rank() if is_launched else None
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = write_parts(source, problem, placement, Path(folder), only=own_device)
+        parts = [
+            _Part(Path(folder, p["file"]), cluster.index(p["device"]), p["inputs"], p["outputs"])
+            for p in manifest["parts"]
+        ]
+        outputs, sent = _execute(backend, parts, script, names)
+    verdict = backend.once(
+        lambda: compare(outputs, _execute(Simulator(1), [whole], script, names)[0])
+    )
+    details: dict[str, Any] = {"bytes_sent": sent.total()}
+    if script.caches:
+        details["decode_steps"] = len(script.feeds) - 1
+        details["cache_bytes_sent"] = sum(sent[n] for pair in script.caches.items() for n in pair)
+    if script.sampling:
+        details["tokens"] = outputs[TOKENS].tolist()
+    return RunReport(*verdict, dict(backend.usage.collectives), outputs, details)
 
 
-class RankParts:
-    """One rank's share of a placed model. It loads only the parts on its own device."""
-
-    def __init__(
-        self, world: Communicator, folder: Path, manifest: Mapping[str, Any], devices: Sequence[str]
-    ) -> None:
-        self._world, self._outputs = world, manifest["outputs"]
-        self._parts = [(devices.index(part["device"]), part) for part in manifest["parts"]]
-        self._sessions = {
-            part["file"]: Session(folder / part["file"])
-            for rank, part in self._parts
-            if rank == world.rank
-        }
-
-    def run(self, feeds: Tensors) -> Tensors:
-        """Runs the model once with the other ranks, and returns the outputs computed here."""
-        tensors, own = dict(feeds), self._world.rank
-        holders: dict[str, list[int]] = {}
-        for rank, part in self._parts:
-            for name in part["inputs"]:
-                if name in holders and rank not in holders[name]:
-                    if own == holders[name][0]:
-                        self._world.send(_packed(tensors[name]), rank)
-                    elif own == rank:
-                        tensors[name] = _unpacked(self._world.receive(holders[name][0]))
-                    holders[name].append(rank)
-            if rank == own:
-                tensors |= self._sessions[part["file"]].run(tensors)
-            holders |= {name: [rank] for name in part["outputs"]}
-        return {name: tensors[name] for name in self._outputs if holders[name][0] == own}
+def _execute(
+    backend: Backend, parts: list[_Part], script: Script, names: list[str]
+) -> tuple[dict[str, Any], Counter[str]]:
+    """The outputs from all ranks, and the bytes sent by tensor name."""
+    results = backend.run(partial(_follow, parts=parts, script=script, names=names))
+    outputs = {name: array for own, _ in results for name, array in own.items()}
+    return outputs, sum((sent for _, sent in results), Counter())
 
 
-def _run_once(
-    folder: Path,
-    manifest: Mapping[str, Any],
-    devices: Sequence[str],
-    world: Communicator,
-    feeds: Tensors,
-) -> Tensors:
-    return RankParts(world, folder, manifest, devices).run(feeds)
+def _follow(
+    world: Communicator, parts: list[_Part], script: Script, names: list[str]
+) -> tuple[dict[str, Any], Counter[str]]:
+    """One rank's share of the script. Returns the outputs that it made, and what it sent."""
+    rank, chosen = _Rank(world, parts), []
+    outputs: dict[str, Any] = {}
+    for step, feeds in enumerate(script.feeds):
+        rank.run(feeds)
+        wanted = [name for name in names if not step or name not in script.caches.values()]
+        prefix = f"step{step}/" if step else ""
+        outputs |= {prefix + name: rank.tensors[name] for name in wanted if rank.made(name)}
+        carried = dict(script.caches)
+        if script.sampling:
+            tokens, logits = script.sampling
+            carried[tokens] = logits
+            if rank.made(logits):
+                chosen.append(_likeliest(rank.tensors[logits]).astype(feeds[tokens].dtype))
+                rank.tensors[logits] = chosen[-1]
+        rank.carry_over(carried)
+    return outputs | ({TOKENS: np.hstack(chosen)} if chosen else {}), rank.sent
 
 
-def _taken_by(device: str, manifest: Mapping[str, Any], inputs: Tensors) -> Tensors:
-    parts = (part for part in manifest["parts"] if part["device"] == device)
-    return {name: inputs[name] for part in parts for name in part["inputs"] if name in inputs}
+def _likeliest(logits: NDArray[Any]) -> NDArray[Any]:
+    """The next token of each sequence, as a column."""
+    by_position = logits.reshape(len(logits), -1, logits.shape[-1])
+    return np.asarray(by_position[:, -1:].argmax(axis=-1))
+
+
+class _Rank:
+    """One device's sessions and tensors. Every rank tracks who holds what, so all agree."""
+
+    def __init__(self, world: Communicator, parts: list[_Part]) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.sent: Counter[str] = Counter()
+        self._world, self._parts = world, parts
+        self._sessions = {p.file: Session(p.file) for p in parts if p.rank == world.rank}
+        self._holders: dict[str, list[int]] = {}
+
+    def run(self, feeds: Arrays) -> None:
+        """Every rank is given the feeds. What was carried over takes their place."""
+        self.tensors |= {name: array for name, array in feeds.items() if name not in self._holders}
+        for part in self._parts:
+            for name in part.inputs:
+                self._deliver(name, part)
+            if part.rank == self._world.rank:
+                self.tensors |= self._sessions[part.file].run(self.tensors)
+            self._holders |= {name: [part.rank] for name in part.outputs}
+
+    def made(self, name: str) -> bool:
+        return self._holders[name][0] == self._world.rank
+
+    def carry_over(self, sources: dict[str, str]) -> None:
+        """Keeps only these outputs, where they were made, as the next run's inputs."""
+        self.tensors = {new: self.tensors[old] for new, old in sources.items() if self.made(old)}
+        self._holders = {new: self._holders[old][:1] for new, old in sources.items()}
+
+    def _deliver(self, name: str, part: _Part) -> None:
+        world, holders = self._world, self._holders.get(name)
+        if holders is None or part.rank in holders:
+            return
+        holders.append(part.rank)
+        if world.rank == holders[0]:
+            array = _packed(self.tensors[name])
+            world.send(array, part.rank)
+            self.sent[name] += array.nbytes
+        elif world.rank == part.rank:
+            self.tensors[name] = _unpacked(world.receive(holders[0]))
 
 
 def _packed(tensor: Any) -> Any:

@@ -6,9 +6,26 @@ import click
 from shardplan.cli.options import PATH, pairs, planner_options
 
 
+def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
+    types = {"name": click.STRING, "weight": click.FLOAT}
+    sets = (pairs(ctx, param, tuple(text.split(","))) for text in texts)
+    return [{k: types.get(k, click.INT)(v, param, ctx) for k, v in own.items()} for own in sets]
+
+
 @click.command("place")
 @click.argument("input", type=PATH)
 @planner_options
+@click.option("--context", type=int, metavar="TOKENS", help="The most that a KV cache will hold.")
+@click.option("--prompt", type=int, metavar="TOKENS", help="The longest prompt. Default: 512.")
+@click.option("--new-tokens", type=int, metavar="TOKENS", help="Per prompt. Default: 128.")
+@click.option("--shared-cache", is_flag=True, help="Past and present share one buffer.")
+@click.option(
+    "--shapes",
+    multiple=True,
+    metavar="DIM=N,...",
+    callback=_shapes,
+    help="A shape set to serve, with optional name= and weight=. Repeat it.",
+)
 @click.option(
     "--objective",
     type=click.Choice(["serial", "throughput", "latency"], case_sensitive=False),
@@ -16,7 +33,9 @@ from shardplan.cli.options import PATH, pairs, planner_options
 )
 @click.option("--contiguous/--no-contiguous", default=None, help="Form a pipeline of devices.")
 @click.option("--stats", type=PATH, metavar="CSV", help="ONNX Runtime's memory statistics.")
-@click.option("--profile", type=PATH, metavar="JSON", help="ONNX Runtime's profile.")
+@click.option(
+    "--profile", type=PATH, multiple=True, metavar="JSON", help="ONNX Runtime's, per shape set."
+)
 @click.option(
     "--pin", "pins", multiple=True, metavar="PATTERN=DEVICE", callback=pairs, help="Fix nodes."
 )

@@ -1,23 +1,28 @@
 """Writes a placement into a model, for one stock ONNX Runtime session to follow."""
 
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from shardplan.formats.files import format_json, staged
+from shardplan.formats.onnx.bindings import cache_bindings
 from shardplan.formats.onnx.model import OnnxModel, needs, save_model
 from shardplan.model.cluster import Cluster
+from shardplan.model.placement.problem import Placement, PlacementProblem
+from shardplan.model.result import Source
 
 SETTING = "session.layer_assignment_settings"
+CACHE_SUFFIX = ".cache.json"
 _ORT_KINDS = ("cpu", "gpu", "npu", "fpga")
 
 
 def write_annotated(
-    model_path: Path, cluster: Cluster, homes: Mapping[str, int], path: Path
-) -> dict[str, str]:
-    """Labels each node with its device. Returns the session settings, which are saved beside it."""
-    model = OnnxModel(model_path)
+    source: Source, problem: PlacementProblem, placement: Placement, path: Path
+) -> tuple[dict[str, str], dict[str, Any] | None]:
+    """Labels each node with its device. Saves and returns the settings and the cache bindings."""
+    model, cluster = OnnxModel(source.path), problem.cluster
     model.require_weights()
-    labels = {node: homes[name] for node, name in model.names.items() if name in homes}
+    cache = cache_bindings(model, source, problem, placement)
+    labels = dict(zip(model.placed_nodes(problem), placement, strict=True))
     for node in reversed(model.order):
         for value in needs(node):
             if (producer := value.producer()) and model.is_folded(producer) and node in labels:
@@ -32,9 +37,11 @@ def write_annotated(
     model.ir.metadata_props.update(settings)
     with staged(path.absolute().parent, protect=model.files) as scratch:
         save_model(model.ir, scratch / path.name)
-        settings_file = (scratch / path.name).with_suffix(".session.json")
-        settings_file.write_text(format_json(settings) + "\n", encoding="utf-8")
-    return settings
+        for suffix, document in ((".session.json", settings), (CACHE_SUFFIX, cache)):
+            if document:
+                file = (scratch / path.name).with_suffix(suffix)
+                file.write_text(format_json(document) + "\n", encoding="utf-8")
+    return settings, cache
 
 
 def _selector(cluster: Cluster, device: int) -> str:

@@ -22,7 +22,34 @@ def to_graph(model: OnnxModel, dims: Mapping[str, int], profile: Profile | None 
     """Infers the model's shapes in place. Those that depend on data come from `profile`."""
     with reading(model.path):
         infer_shapes(model, dims)
+        if profile and (difference := shape_difference(model, profile)):
+            raise InputError(f"the profile was recorded at other input sizes: {difference}")
+    return convert(model, profile)
+
+
+def convert(model: OnnxModel, profile: Profile | None) -> Graph:
+    """The graph of a model whose shapes are already inferred."""
+    with reading(model.path):
         return _Converter(model, profile).graph()
+
+
+def shape_difference(model: OnnxModel, profile: Profile) -> str | None:
+    """Words the first inferred shape that the profile contradicts, if there is one."""
+    telling = set(model.caches.values())
+    for node, position in positions(model.graph).items():
+        record = profile.find(node.name, node.op_type, position) if node.name else None
+        for value, (_, shape) in zip(node.outputs, record.outputs if record else (), strict=False):
+            if (
+                (value.index() == 0 or value in telling)
+                and value.shape is not None
+                and _is_sized(value)
+            ):
+                inferred = list(value.shape.numpy())
+                if math.prod(inferred) != math.prod(shape):
+                    return (
+                        f"it has {list(shape)} for {value.name!r}, but these dims give {inferred}"
+                    )
+    return None
 
 
 class _Converter:
@@ -36,10 +63,7 @@ class _Converter:
         records = self._records(model.graph)
         operators = []
         for node in model.order:
-            record = records.get(node)
-            if record and node.name:
-                _check_profile(node, record)
-            values |= self._outputs(node, record, values)
+            values |= self._outputs(node, records.get(node), values)
             operator = self._operator(node, model.names[node], values)
             stored = [w for body in operator.bodies for w in _weights_within(body, values)]
             if stored:
@@ -53,6 +77,7 @@ class _Converter:
             tuple(str(value.name) for value in model.inputs),
             tuple(str(value.name) for value in model.graph.outputs),
             model.graph.opset_imports.get("", 0),
+            {str(past.name): str(present.name) for past, present in model.caches.items()},
         )
 
     def _operator(self, node: ir.Node, name: str, values: Mapping[str, Value]) -> Operator:
@@ -157,19 +182,6 @@ def _weights_within(body: Graph, outer: Mapping[str, Value]) -> list[Value]:
     own = [v for name, v in body.values.items() if v.storage and v is not outer.get(name)]
     nested = (inner for operator in body.operators for inner in operator.bodies)
     return own + [weight for inner in nested for weight in _weights_within(inner, body.values)]
-
-
-def _check_profile(node: ir.Node, record: NodeRecord) -> None:
-    for value, (_, shape) in zip(node.outputs[:1], record.outputs, strict=False):
-        if (
-            value.shape is not None
-            and _is_sized(value)
-            and math.prod(value.shape.numpy()) != math.prod(shape)
-        ):
-            raise InputError(
-                f"the profile was recorded at other input sizes: it has {list(shape)} for "
-                f"{value.name!r}, but these dims give {list(value.shape.numpy())}"
-            )
 
 
 def _plain(attribute: ir.Attr) -> Any:

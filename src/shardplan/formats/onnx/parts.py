@@ -7,29 +7,32 @@ from typing import Any
 import onnx_ir as ir
 
 from shardplan.formats.files import format_json, staged
+from shardplan.formats.onnx.bindings import cache_bindings
 from shardplan.formats.onnx.model import OnnxModel, needs, save_model
 from shardplan.formats.onnx.shapes import infer_shapes
 from shardplan.model.errors import InputError
 from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.placement.segments import segments
+from shardplan.model.result import Source
 
 MANIFEST = "manifest.json"
 
 
 def write_parts(
-    model_path: Path,
-    dims: Mapping[str, int],
+    source: Source,
     problem: PlacementProblem,
     placement: Placement,
     folder: Path,
+    only: int | None = None,
 ) -> dict[str, Any]:
-    """Writes the parts and their manifest into `folder`, and returns the manifest."""
-    model = OnnxModel(model_path)
+    """Writes the manifest and the parts, of all devices or `only` one. Returns the manifest."""
+    model = OnnxModel(source.path)
     model.require_weights()
-    _declare_types(model, dims)
-    nodes = {name: node for node, name in model.names.items()}
+    cache = cache_bindings(model, source, problem, placement)
+    _declare_types(model, source.dims)
+    nodes = model.placed_nodes(problem)
     runs = [
-        (device, [nodes[problem.nodes[index].name] for index in members])
+        (device, [nodes[index] for index in members])
         for device, members in segments(problem, placement)
     ]
     # An output that no node computes, such as an input handed through, rides on the last part.
@@ -38,7 +41,8 @@ def write_parts(
     with staged(folder, protect=model.files) as scratch:
         for device, members, inputs, outputs in _boundaries(model, runs, loose):
             name = f"part{len(parts):03}.onnx"
-            save_model(_extract(model, inputs, outputs), scratch / name)
+            if only in (None, device):
+                save_model(_extract(model, inputs, outputs), scratch / name)
             parts.append(
                 {
                     "file": name,
@@ -54,6 +58,7 @@ def write_parts(
             "inputs": [value.name for value in model.inputs],
             "outputs": [value.name for value in model.graph.outputs],
             "parts": parts,
+            **({"cache": cache} if cache else {}),
         }
         (scratch / MANIFEST).write_text(format_json(manifest) + "\n", encoding="utf-8")
     return manifest
@@ -79,7 +84,7 @@ def _boundaries(
 
 def _declare_types(model: OnnxModel, dims: Mapping[str, int]) -> None:
     """Gives inner tensors a type and a rank but no sizes, so that the parts stay dynamic."""
-    inferred = OnnxModel(model.path)
+    inferred = model.copy()
     infer_shapes(inferred, dims)
     for node, twin in zip(model.graph, inferred.graph, strict=True):
         for value, known in zip(node.outputs, twin.outputs, strict=True):

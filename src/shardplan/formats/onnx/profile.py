@@ -61,7 +61,10 @@ class Profile:
 def read_profile(path: Path) -> Profile:
     records: dict[tuple[str, str], NodeRecord] = defaultdict(NodeRecord)
     with reading(path):
-        for event in sorted(validate(_Trace, read_json(path)).root, key=lambda event: event.ts):
+        trace = read_json(path)
+        if isinstance(trace, dict):  # As trace viewers save it.
+            trace = trace.get("traceEvents", [])
+        for event in sorted(validate(_Trace, trace).root, key=lambda event: event.ts):
             if event.cat != "Node" or not event.name.endswith(_SUFFIX):
                 continue
             record = records[event.name.removesuffix(_SUFFIX), event.args.op_name]

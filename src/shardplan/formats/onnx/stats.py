@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import mmh3
@@ -11,7 +11,8 @@ from shardplan.formats.files import read_text, reading
 from shardplan.formats.quantities import MAX_BYTES
 from shardplan.model.errors import InputError
 
-_NUM_SIZES = 4
+_SIZES = ["input_sizes", "initializers_sizes", "total_dynamic_sizes", "total_temp_allocations"]
+_COLUMNS = ["name", *_SIZES]
 
 
 def row_name(name: str | None, op_type: str, tensors: Sequence[str]) -> str:
@@ -26,18 +27,22 @@ def read_stats(path: Path) -> dict[str, int]:
     """Each row's charge, which is the sum of its four columns, by row name."""
     with reading(path):
         lines = read_text(path).splitlines()
-        header = next((i for i, line in enumerate(lines) if "input_sizes" in line.lower()), -1)
-        sample = lines[header] if header >= 0 else ","
-        separator = max(",;\t|", key=sample.count)
+        start = next((i for i, line in enumerate(lines) if "input_sizes" in line.lower()), -1)
+        header = lines[start] if start >= 0 else ",".join(_COLUMNS)
+        separator = max(",;\t|", key=header.count)
+        columns = [cell.strip(' #"').lower() for cell in _cells(header, separator)]
+        if not set(columns) >= set(_COLUMNS):
+            columns = _COLUMNS
         charges = {}
-        for number, line in enumerate(lines[header + 1 :], start=header + 2):
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if cells and not cells[0].startswith("#") and line != sample:
+        for number, line in enumerate(lines[start + 1 :], start=start + 2):
+            cells = _cells(line, separator)
+            if cells and not cells[0].startswith("#") and line != header:
                 # Names are written unquoted, so one may hold the separator itself.
-                name = separator.join(cells[:-_NUM_SIZES]).strip()
-                charges[name] = _charge(name, cells[-_NUM_SIZES:], number)
+                first = columns.index("name")
+                name = slice(first, first + 1 + max(0, len(cells) - len(columns)))
+                cells[name] = [separator.join(cells[name])]
+                row = {c: cell.strip(' "') for c, cell in zip(columns, cells, strict=False)}
+                charges[row.get("name", "")] = _charge(row, number)
         if not charges:
             raise InputError("the statistics file has no rows")
     return charges
@@ -58,10 +63,18 @@ def parse_budget(setting: str, model: Path) -> tuple[int | None, Path | None]:
     return limit, beside_model if beside_model.exists() else Path(match[2])
 
 
-def _charge(name: str, sizes: list[str], line: int) -> int:
-    if not re.search(r"_\d+$", name):
-        raise InputError(f"line {line}: expected a name that ends in its hash, then four sizes")
-    for size in sizes:
+def _cells(line: str, separator: str) -> list[str]:
+    """Without the empty ones at the end."""
+    try:
+        return next(csv.reader([line.lstrip(" ").rstrip(separator + " ")], delimiter=separator), [])
+    except csv.Error as error:
+        raise InputError(f"not a table: {error}") from error
+
+
+def _charge(row: Mapping[str, str], line: int) -> int:
+    if not row.keys() >= set(_COLUMNS) or not re.search(r"_\d+$", row["name"]):
+        raise InputError(f"line {line}: expected a name that ends in its hash, and four sizes")
+    for size in (row[column] for column in _SIZES):
         if not re.fullmatch(r"\s*\d{1,16}(\.0{1,2})?\s*", size) or float(size) > MAX_BYTES:
             raise InputError(f"line {line}: {size!r} is not a plain whole number of bytes")
-    return sum(int(float(size)) for size in sizes)
+    return sum(int(float(row[column])) for column in _SIZES)

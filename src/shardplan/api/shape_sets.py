@@ -1,0 +1,107 @@
+"""The input shapes that one plan must serve, from the options that describe them."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardplan.formats.onnx.decoder import Decoder, Role
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.shapes import check_dims
+from shardplan.model.errors import InputError
+from shardplan.model.placement.generation import DECODE, PREFILL
+
+_PROMPT, _NEW_TOKENS = 512, 128
+"""The defaults, where the context has room for them."""
+
+MAX_SHAPE_SETS = 64
+
+
+class ShapeSet(NamedTuple):
+    name: str
+    weight: float
+    dims: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class ShapeOptions:
+    """The arguments of `place` that have these names."""
+
+    dims: Mapping[str, int] = field(default_factory=dict)
+    shapes: Sequence[Mapping[str, Any]] = ()
+    context: int | None = None
+    prompt: int | None = None
+    new_tokens: int | None = None
+    shared_cache: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("context", "prompt", "new_tokens"):
+            tokens, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+            if tokens is not None and not (isinstance(tokens, int) and 0 < tokens <= 2**30):
+                raise InputError(f"{flag} must be a number of tokens up to 2^30, not {tokens!r}")
+            if tokens and not self.context:
+                raise InputError(f"{flag} needs --context")
+        if self.shared_cache and not self.context:
+            raise InputError("--shared-cache needs --context")
+        if len(self.shapes) > MAX_SHAPE_SETS:
+            raise InputError(f"a plan may serve {MAX_SHAPE_SETS} shape sets at most")
+
+
+def shape_sets(options: ShapeOptions, model: OnnxModel, decoder: Decoder | None) -> list[ShapeSet]:
+    """Prefill and decode if there is a context, then the user's own sets."""
+    sets = [_parse(entry, number, options.dims) for number, entry in enumerate(options.shapes, 1)]
+    for dims in (options.dims, *(shapes.dims for shapes in sets)):
+        check_dims(model, dims)
+    if not sets and not options.context:
+        sets = [ShapeSet("default", 1.0, options.dims)]
+    if decoder:
+        sets = [_completed(shapes, decoder, options.context) for shapes in sets]
+    if options.context:
+        sets = [*_generation(options, options.context, decoder), *sets]
+    name, count = Counter(shapes.name for shapes in sets).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} shape sets are named {name!r}")
+    return sets
+
+
+def _generation(options: ShapeOptions, context: int, decoder: Decoder | None) -> list[ShapeSet]:
+    """One prompt into an empty cache, and each new token into a full one."""
+    if decoder is None:
+        raise InputError(
+            "--context needs a model with a KV cache that grows: past inputs with a symbolic "
+            "length, and their present outputs"
+        )
+    for name in options.dims:
+        if decoder.roles.get(name) in (Role.PAST, Role.TOTAL):
+            raise InputError(f"dim {name!r} follows from --context; give only one of them")
+    as_dim = decoder.size(Role.NEW, options.dims) if Role.NEW in decoder.roles.values() else 1
+    if options.prompt and as_dim not in (None, options.prompt):
+        raise InputError(f"--prompt is {options.prompt}, but the sequence length is {as_dim}")
+    prompt = options.prompt or as_dim or max(1, min(_PROMPT, context // 2))
+    new_tokens = options.new_tokens or max(1, min(_NEW_TOKENS, context - prompt))
+    if prompt + new_tokens > context:
+        raise InputError(
+            f"a prompt of {prompt} and {new_tokens} new tokens exceed the context of {context}"
+        )
+    return [
+        ShapeSet(PREFILL, 1.0, decoder.step_dims(options.dims, prompt, 0)),
+        ShapeSet(DECODE, float(new_tokens), decoder.step_dims(options.dims, 1, context - 1)),
+    ]
+
+
+def _completed(shapes: ShapeSet, decoder: Decoder, context: int | None) -> ShapeSet:
+    new, past = decoder.lengths(shapes.dims)
+    if context and new + past > context:
+        raise InputError(f"shape set {shapes.name!r} exceeds the context of {context} tokens")
+    return shapes._replace(dims=decoder.step_dims(shapes.dims, new, past))
+
+
+def _parse(entry: Mapping[str, Any], number: int, common: Mapping[str, int]) -> ShapeSet:
+    if not isinstance(entry, Mapping):
+        raise InputError(f"shape set {number} must give sizes by dim name, not {entry!r}")
+    dims = dict(entry)
+    name, weight = str(dims.pop("name", f"shapes{number}")), dims.pop("weight", 1.0)
+    if not isinstance(weight, int | float) or not 0 < weight < math.inf:
+        raise InputError(f"the weight of shape set {name!r} must be above 0, not {weight!r}")
+    return ShapeSet(name, float(weight), {**common, **dims})

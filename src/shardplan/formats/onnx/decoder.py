@@ -1,0 +1,135 @@
+"""Recognises a model that generates tokens, and what each of its symbolic dims stands for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from shardplan.formats.files import reading
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.shapes import declared_dims, infer_shapes, symbolic_dims
+from shardplan.model.errors import InputError
+
+_COSINE_TABLE = {
+    ("com.microsoft", "GroupQueryAttention"): slice(7, 8),
+    ("com.microsoft", "RotaryEmbedding"): slice(2, 3),
+    ("", "RotaryEmbedding"): slice(1, 2),
+}
+
+
+class Role(Enum):
+    BATCH = auto()
+    NEW = auto()
+    """The tokens that one run reads."""
+    PAST = auto()
+    """The tokens that are already in the cache."""
+    TOTAL = auto()
+    HEAD = auto()
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """How to feed a decoder.
+
+    Attributes
+    ----------
+    tokens, mask, positions
+        The names of these inputs. `tokens` takes ids or embeddings.
+    roles, head_sizes
+        By dim name.
+    max_context
+        The positions that its rotary tables cover, if it has any.
+    """
+
+    tokens: str
+    mask: str | None
+    positions: str | None
+    roles: Mapping[str, Role]
+    head_sizes: Mapping[str, int]
+    max_context: int | None
+
+    def size(self, role: Role, dims: Mapping[str, int]) -> int | None:
+        """What `dims` say about a role."""
+        return next((size for name, size in dims.items() if self.roles.get(name) is role), None)
+
+    def step_dims(self, dims: Mapping[str, int], new: int, past: int) -> dict[str, int]:
+        """All dims of a run that reads `new` tokens after `past` ones. The rest are as given."""
+        lengths = {Role.NEW: new, Role.PAST: past, Role.TOTAL: new + past}
+        batch = self.size(Role.BATCH, dims)
+        sizes = lengths | {Role.BATCH: 1 if batch is None else batch}
+        derived = {name: sizes[role] for name, role in self.roles.items() if role in sizes}
+        return {**self.head_sizes, **dims, **derived}
+
+    def lengths(self, dims: Mapping[str, int]) -> tuple[int, int]:
+        """The new and past tokens that `dims` describe. Either may follow from the total."""
+        new, past, total = (self.size(role, dims) for role in (Role.NEW, Role.PAST, Role.TOTAL))
+        if new is None and Role.NEW not in self.roles.values():
+            new = 1
+        if new is None:
+            name = next(name for name, role in self.roles.items() if role is Role.NEW)
+            raise InputError(f"this model has a KV cache; add --context TOKENS, or --dim {name}=N")
+        if past is None:
+            past = 0 if total is None else max(0, total - new)
+        if total not in (None, new + past):
+            raise InputError(f"{past} past and {new} new tokens do not make a total of {total}")
+        return new, past
+
+
+def find_decoder(model: OnnxModel) -> Decoder | None:
+    """None unless the model has a cache that grows, and an input for its tokens."""
+    others = {str(v.name): v for v in model.inputs if v not in model.caches and v.shape}
+    mask = next((name for name in others if "mask" in name), None)
+    positions = next((name for name in others if "position" in name), None)
+    sequences = [
+        name
+        for name, value in others.items()
+        if name not in (mask, positions) and len(declared_dims(value)) > 1
+    ]
+    if not model.caches or not sequences:
+        return None
+    tokens = next((name for name in sequences if name.startswith("input")), sequences[0])
+    axes = [
+        (others[tokens], 0, Role.BATCH),
+        (others[tokens], 1, Role.NEW),
+        *((others[name], -1, Role.NEW) for name in others if name == positions),
+        *((others[name], -1, Role.TOTAL) for name in others if name == mask),
+        *((value, 0, Role.BATCH) for value in model.inputs),
+        *((past, -2, Role.PAST) for past in model.caches),
+        *((past, -1, Role.HEAD) for past in model.caches),
+    ]
+    roles: dict[str, Role] = {}
+    for value, axis, role in axes:
+        dims = declared_dims(value)
+        if -len(dims) <= axis < len(dims) and isinstance(dim := dims[axis], str):
+            roles.setdefault(dim, role)
+    if Role.PAST not in roles.values():
+        return None
+    head_sizes = _head_sizes(model, roles) if Role.HEAD in roles.values() else {}
+    return Decoder(
+        tokens, mask, positions, roles, head_sizes, min(_table_rows(model), default=None)
+    )
+
+
+def _head_sizes(model: OnnxModel, roles: Mapping[str, Role]) -> dict[str, int]:
+    """Reads symbolic head sizes off the attention nodes, whose first output does not need them."""
+    probe = model.copy()
+    dim_of = {
+        present.producer(): declared_dims(past)[-1]
+        for past, present in probe.caches.items()
+        if past.shape
+    }
+    with reading(model.path):
+        infer_shapes(probe, {d: int(roles.get(d) is not Role.PAST) for d in symbolic_dims(probe)})
+    sizes = {}
+    for node, dim in dim_of.items():
+        if node and isinstance(dim, str) and (heads := node.attributes.get_int("num_heads")):
+            width = (node.outputs[0].shape or [None])[-1]
+            if isinstance(width, int):
+                sizes[dim] = width // heads
+    return sizes
+
+
+def _table_rows(model: OnnxModel) -> Iterator[int]:
+    for node in model.graph:
+        for table in node.inputs[_COSINE_TABLE.get((node.domain, node.op_type), slice(0))]:
+            if table and table.const_value is not None and len(table.const_value.shape) == 2:
+                yield table.const_value.shape.numpy()[0]

@@ -1,0 +1,85 @@
+"""The runs that a plan is tried on: one for most models, and a short generation for a decoder."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.formats.arrays import Arrays
+from shardplan.formats.onnx.decoder import Decoder, Role, find_decoder
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.shapes import declared_dims
+from shardplan.model.result import Source
+from shardplan.runtime.inputs import make_inputs
+
+DECODE_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Script:
+    """The inputs of each run, and those that the run before it provides.
+
+    Attributes
+    ----------
+    caches
+        For each past input, the output that it takes over.
+    sampling
+        An input of token ids, and the logits whose likeliest token it takes.
+    """
+
+    feeds: Sequence[Arrays]
+    caches: Mapping[str, str] = field(default_factory=dict)
+    sampling: tuple[str, str] | None = None
+
+
+def make_script(model: OnnxModel, source: Source, given: Arrays, seed: int) -> Script:
+    """`given` arrays go into the first run, and seeded random ones fill the gaps."""
+    decoder = find_decoder(model)
+    if decoder is None:
+        return Script([make_inputs(model, source.dims, given, seed)])
+    seen = _dims_of(model, given)
+    limit = min(source.settings.get("context") or math.inf, decoder.max_context or math.inf)
+    new, past = decoder.lengths(source.dims)
+    past = decoder.size(Role.PAST, seen) or past
+    new = decoder.size(Role.NEW, seen) or int(max(1, min(new, limit - past - DECODE_STEPS)))
+    dims = decoder.step_dims({**source.dims, **seen}, new, past)
+    feeds = [make_inputs(model, dims, given, seed)]
+    if decoder.positions and decoder.positions not in given:
+        feeds[0][decoder.positions] = _positions(decoder, feeds[0], past)
+    caches = {str(old.name): str(present.name) for old, present in model.caches.items()}
+    for length in range(past + new, int(min(limit, past + new + DECODE_STEPS))):
+        sequences = (decoder.tokens, decoder.mask, decoder.positions)
+        constant = {name: array for name, array in feeds[0].items() if name not in sequences}
+        drawn = make_inputs(model, decoder.step_dims(dims, 1, length), constant, seed + length)
+        if decoder.mask and drawn[decoder.mask].ndim == 2:
+            drawn[decoder.mask][:, :-1] = feeds[-1][decoder.mask]
+        if decoder.positions:
+            drawn[decoder.positions] = feeds[-1][decoder.positions][..., -1:] + 1
+        feeds.append({name: array for name, array in drawn.items() if name not in caches})
+    takes_ids = feeds[0][decoder.tokens].dtype.kind in "iu"
+    logits = [str(value.name) for value in model.graph.outputs if "logits" in str(value.name)]
+    return Script(feeds, caches, (decoder.tokens, logits[0]) if takes_ids and logits else None)
+
+
+def _dims_of(model: OnnxModel, arrays: Arrays) -> dict[str, int]:
+    return {
+        dim: size
+        for value in model.inputs
+        if value.name in arrays
+        for dim, size in zip(
+            declared_dims(value), np.asarray(arrays[str(value.name)]).shape, strict=False
+        )
+        if isinstance(dim, str)
+    }
+
+
+def _positions(decoder: Decoder, feeds: Arrays, past: int) -> NDArray[Any]:
+    """Each new token's place among the tokens that the mask keeps."""
+    template = feeds[str(decoder.positions)]
+    new, mask = template.shape[-1], feeds.get(decoder.mask or "")
+    kept = mask if mask is not None and mask.ndim == 2 else np.ones(past + new)
+    places = np.maximum(0, kept.cumsum(axis=-1) - 1)[..., -new:]
+    return np.broadcast_to(places, template.shape).astype(template.dtype)
