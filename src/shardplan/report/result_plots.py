@@ -1,0 +1,127 @@
+"""Plots that compare methods over a batch's results."""
+
+from collections.abc import Iterator
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+
+from shardplan.batch.capacity import memory_share
+from shardplan.model.result import OPTIMALITY_TOLERANCE
+from shardplan.model.units import format_bytes
+from shardplan.report.figures import NothingToPlotError, axes, colour, format_ticks, legend
+from shardplan.report.summary import ratios_to_best
+
+_TIME_STEPS = 200
+
+
+def plot_profile(results: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """The share of each method's runs whose cost is within a factor of the best on the instance.
+
+    A run without a plan is within no factor, so such a method's curve ends below 100%.
+    """
+    ratios = ratios_to_best(results)
+    ratios = ratios.mask(ratios <= 1 + OPTIMALITY_TOLERANCE, 1.0)
+    if not np.isfinite(ratios).any():
+        raise NothingToPlotError("no run found a plan")
+    end = max(ratios[np.isfinite(ratios)].max() ** 1.05, 1.01)
+    ax = axes(ax, "Performance profile")
+    for own, style in _by_method(results):
+        reached = np.sort(ratios[own.index])
+        factors = np.unique([1.0, *reached[np.isfinite(reached)], end])
+        ax.step(factors, reached.searchsorted(factors, "right") / len(own), where="post", **style)
+    if end > 4:
+        _plain_log_scale(ax)
+    ax.set(xlabel="cost / best cost on the instance", ylabel="runs within that factor")
+    return _finish(ax, results, percent=True)
+
+
+def plot_convergence(results: pd.DataFrame, history: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Over time, the mean of the best known cost over each run's cost; dotted, of bound over it.
+
+    A run counts as 0 until it has a plan. Instances on which no run found one are left out.
+    """
+    results = results[results.groupby("instance")["objective"].transform("count") > 0]
+    steps = history.merge(results[["run", "instance", "method"]], on="run")
+    if steps.empty:
+        raise NothingToPlotError("no run has a history; report on the results folder")
+    best = steps["instance"].map(results.groupby("instance")["objective"].min())
+    steps["quality"] = 1 / ratios_to_best(results, steps)
+    steps["proof"] = (steps["bound"] / best).mask(best == 0, 1.0).fillna(0.0)
+    first = max(steps["seconds"].min(), 1e-4)
+    times = np.geomspace(first, 1.2 * max(results["seconds"].max(), first), _TIME_STEPS)
+    ax = axes(ax, "Convergence of cost (thick) and bound (dotted)")
+    for own, style in _by_method(results):
+        own_steps = steps[steps["method"] == own["method"].iloc[0]]
+        ax.plot(times, _total_at(times, own_steps, "quality") / len(own), **style)
+        proof = _total_at(times, own_steps, "proof") / len(own)
+        ax.plot(times, proof, color=style["color"], linestyle=":", linewidth=1)
+    ax.set(xscale="log", xlabel="seconds", ylabel="best cost / cost, and bound / best cost")
+    ax.xaxis.set_major_formatter("{x:g}")
+    return _finish(ax, results, percent=True)
+
+
+def plot_capacity(results: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """The geometric mean of cost over the input's best cost at any capacity, by capacity.
+
+    A method has a point only where all its runs found a plan.
+    """
+    shares = results.get("option_memory", results["capacity"]).map(memory_share).astype(float)
+    is_relative = shares.nunique() > 1
+    memory = shares if is_relative else results["capacity"]
+    results = results.assign(memory=memory, instance=_ignoring_memory(results))[memory.notna()]
+    results = results[results.groupby("instance")["memory"].transform("nunique") > 1]
+    results = results[results.groupby("instance")["objective"].transform("count") > 0]
+    if results.empty:
+        raise NothingToPlotError("no input has plans and several values of `memory`")
+    log_ratios = np.log(ratios_to_best(results))
+    ax = axes(ax, "Cost against capacity")
+    for own, style in _by_method(results):
+        means = np.exp(log_ratios[own.index].groupby(own["memory"]).mean())
+        ax.plot(means.index, means.where(np.isfinite(means)), marker="o", **style)
+    format_ticks(ax.xaxis, "{:.0%}".format if is_relative else format_bytes)
+    if results["memory"].nunique() <= 8:
+        ax.set_xticks(results["memory"].unique())
+    ax.set(xlabel="memory of each accelerator", ylabel="cost / best cost at any capacity")
+    return _finish(ax, results)
+
+
+def _by_method(results: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    """Each method's runs and line style. Dashes keep lines apart that coincide, and in print."""
+    dashes = cycle(["-", "--", "-.", (0, (2, 1))])
+    for index, (_, own) in enumerate(results.groupby("method", sort=False)):
+        yield own, {"color": colour(index), "linestyle": next(dashes), "linewidth": 2}
+
+
+def _finish(ax: Axes, results: pd.DataFrame, percent: bool = False) -> Axes:
+    methods = list(results["method"].unique())
+    lines = [line for line in ax.lines if line.get_linewidth() == 2]
+    legend(ax, lines[-len(methods) :], methods)
+    ax.grid(alpha=0.25)
+    if percent:
+        ax.set_ylim(-0.02, 1.03)
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return ax
+
+
+def _plain_log_scale(ax: Axes) -> None:
+    ax.set_xscale("log")
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    ax.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _total_at(times: Any, steps: pd.DataFrame, column: str) -> Any:
+    """The sum over runs of the latest value at each time."""
+    steps = steps.sort_values("seconds", kind="stable")
+    changes = steps[column] - steps.groupby(["run", "instance"])[column].shift(fill_value=0.0)
+    totals = np.concatenate([[0.0], changes.cumsum()])
+    return totals[steps["seconds"].searchsorted(times, "right")]
+
+
+def _ignoring_memory(results: pd.DataFrame) -> pd.Series:
+    """The instances' names without their value of `memory`."""
+    return results["instance"].str.replace(r"(?<=[( ])memory=[^,)]*", "", regex=True)

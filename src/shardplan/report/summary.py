@@ -1,0 +1,116 @@
+"""The statistics that compare methods."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+from shardplan.batch.record import Failure
+from shardplan.batch.table import column_named
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.result import OPTIMALITY_TOLERANCE
+
+CONFIDENCE = 0.95
+FAILURES = [failure.value for failure in Failure]
+
+
+def summarize(
+    results: pd.DataFrame, *, baseline: str | None = None, by: str | Sequence[str] = ()
+) -> pd.DataFrame:
+    """One row per method, in each group of the columns `by`. docs/reports.md defines the figures.
+
+    The baseline is "greedy" by default or, without it, the first method.
+    """
+    baseline = choose_baseline(results, baseline)
+    groups = group_columns(results, by)
+    is_baseline = results["method"] == baseline
+    reference = results.loc[is_baseline, ["instance", "seed", "objective", "status"]]
+    runs = results.merge(reference, "left", on=["instance", "seed"], suffixes=("", " of baseline"))
+    parts = runs.groupby(groups, dropna=False, sort=False) if groups else [((), runs)]
+    return pd.DataFrame(
+        {**dict(zip(groups, values, strict=True)), "method": method, **_tally(own), **_versus(own)}
+        for values, part in parts
+        for method, own in part.groupby("method", sort=False)
+    )
+
+
+def choose_baseline(results: pd.DataFrame, baseline: str | None) -> str:
+    methods: list[str] = list(results["method"].unique())
+    if not methods:
+        raise InputError("there are no recorded runs to report")
+    if baseline is None:
+        return "greedy" if "greedy" in methods else methods[0]
+    if baseline not in methods:
+        raise InputError(unknown_name("baseline", baseline, methods))
+    return baseline
+
+
+def group_columns(results: pd.DataFrame, by: str | Sequence[str]) -> list[str]:
+    columns = (
+        column_named(name, results.columns) for name in ([by] if isinstance(by, str) else by)
+    )
+    return [column for column in dict.fromkeys(columns) if column != "method"]
+
+
+def ratios_to_best(results: pd.DataFrame, costs: pd.DataFrame | None = None) -> pd.Series:
+    """Each cost over the best of any run on its instance. It is infinite without a plan."""
+    costs = results if costs is None else costs
+    best = costs["instance"].map(results.groupby("instance")["objective"].min())
+    return _ratio(costs["objective"], best).fillna(math.inf)
+
+
+def _ratio(costs: pd.Series, references: pd.Series) -> pd.Series:
+    return (costs / references).mask(costs == references, 1.0)  # Both may be zero.
+
+
+def _tally(runs: pd.DataFrame) -> dict[str, float]:
+    statuses = runs["status"]
+    return {
+        "runs": len(runs),
+        "plans": runs["objective"].count(),
+        "optimal": (statuses == "optimal").sum(),
+        "infeasible": (statuses == "infeasible").sum(),
+        "unknown": (statuses == "unknown").sum(),
+        "failed": statuses.isin(FAILURES).sum(),
+        "mean_gap": runs["gap"].mean(),
+        "max_gap": runs["gap"].max(),
+        "mean_seconds": runs["seconds"].fillna(runs["wall_seconds"]).mean(),
+    }
+
+
+def _versus(runs: pd.DataFrame) -> dict[str, float]:
+    """Compares with the baseline's run on the same instance and seed, where there is one."""
+    runs = runs[runs["status of baseline"].notna()]
+    ours, theirs = runs["objective"], runs["objective of baseline"]
+    with np.errstate(divide="ignore"):
+        log_ratios = np.log(_ratio(ours, theirs))
+    more_plans = ours.notna().astype(int) - theirs.notna()
+    instances = (
+        pd.DataFrame({"input": runs["input"], "log_ratio": log_ratios, "more_plans": more_plans})
+        .groupby(runs["instance"])
+        .agg({"input": "first", "log_ratio": "mean", "more_plans": "sum"})
+    )
+    lead = instances["more_plans"].where(instances["more_plans"] != 0, -instances["log_ratio"])
+    wins, losses = (lead > OPTIMALITY_TOLERANCE).sum(), (lead < -OPTIMALITY_TOLERANCE).sum()
+    compared = instances[np.isfinite(instances["log_ratio"])]
+    mean, margin = compared["log_ratio"].mean(), _margin(compared["log_ratio"], compared["input"])
+    return {
+        "ratio": np.exp(mean),
+        "ratio_low": np.exp(mean - margin),
+        "ratio_high": np.exp(mean + margin),
+        "compared": len(compared),
+        "wins": wins,
+        "ties": len(instances) - wins - losses,
+        "losses": losses,
+    }
+
+
+def _margin(values: pd.Series, inputs: pd.Series) -> float:
+    """Half of a Student's t interval for the mean. Values from one input are not independent."""
+    residuals = (values - values.mean()).groupby(inputs).sum()
+    if (count := len(residuals)) < 2:
+        return math.nan
+    error = math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(values)
+    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * error

@@ -1,0 +1,48 @@
+"""What the plots of a plan draw. Each kind of plan describes itself in these terms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+
+class GraphView(NamedTuple):
+    """Nodes in topological order, each in one lane, and edges as (source, target, bytes)."""
+
+    title: str
+    names: Sequence[str]
+    lanes: Sequence[str]
+    lane_of: Sequence[int]
+    edges: Sequence[tuple[int, int, float]]
+
+
+class MemoryView(NamedTuple):
+    """By device name, the bytes in use at each step and the capacity."""
+
+    step_name: str
+    profiles: Mapping[str, NDArray[Any]]
+    capacities: Mapping[str, int | None]
+
+
+class Span(NamedTuple):
+    lane: int
+    start: float
+    stop: float
+    is_transfer: bool = False
+
+
+class TimelineView(NamedTuple):
+    """Spans of predicted time, in `unit` as `format_cost` takes it."""
+
+    title: str
+    lanes: Sequence[str]
+    spans: Sequence[Span]
+    unit: str = "s"
+
+
+class Views(NamedTuple):
+    """Functions of a problem and its plan, for the views that a kind of plan has."""
+
+    memory: Callable[[Any, Any], MemoryView]
+    graph: Callable[[Any, Any], GraphView] | None = None
+    timeline: Callable[[Any, Any], TimelineView] | None = None
