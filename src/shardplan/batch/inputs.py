@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -59,12 +59,10 @@ def read_inputs(entry: InputSchema, folders: Folders) -> Iterator[Input]:
         inputs = (Input(name, File(path, sha256(path))) for name, path in files.items())
     is_single = len(files) == 1 and not entry.cases
     for input in inputs:
-        labelled = entry.label if is_single else f"{entry.label}/{input.name}"
-        yield replace(
-            input,
-            name=labelled if entry.label and labelled else input.name,
-            attributes={**input.attributes, **entry.attributes},
-        )
+        name = input.name
+        if entry.label:
+            name = entry.label if is_single else f"{entry.label}/{name}"
+        yield Input(name, input.content, {**input.attributes, **entry.attributes})
 
 
 def _generated(spec: GeneratorSchema) -> Iterator[Input]:

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,13 +85,13 @@ def run_batch(
     labels = [redo] if isinstance(redo, str) else redo
     unwanted = {run.key for label in labels for run in loaded.select({"method": label})}
     store = Store(Path(folder).absolute())
+    if dry_run or len(store.recorded(selected)) < len(selected) or retry or redo:
+        _vet(loaded, selected.values(), 1 if scheduler else jobs)
     with nullcontext() if dry_run else store.locked():
-        records = store.read([run.key for run in loaded.runs])
+        records = store.read(run.key for run in loaded.runs)
         unwanted |= {key for key, record in records.items() if retry and record.failed}
         pending = [run for key, run in selected.items() if key not in records or key in unwanted]
         state = _initial_state(selected, pending, records)
-        if pending:
-            _vet(loaded, pending, 1 if scheduler else jobs)
         if dry_run:
             return state
         descriptions = [run.description for run in loaded.runs]
@@ -124,12 +124,12 @@ def _initial_state(
     return state
 
 
-def _vet(suite: Suite, pending: list[Run], jobs: int) -> None:
+def _vet(suite: Suite, runs: Iterable[Run], jobs: int) -> None:
     from shardplan.batch.vetting import vet  # It imports the planners, which a resume can skip.
 
     with reading(suite.path):
         vet(suite.runs)
-    workers = max(run.options.get("workers", Limits().workers) for run in pending)
+    workers = max(run.options.get("workers", Limits().workers) for run in runs)
     if jobs * workers > (cores := os.cpu_count() or 1):
         warnings.warn(
             f"{jobs} jobs of {workers} solver workers exceed the {cores} cores, which distorts "

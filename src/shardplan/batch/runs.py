@@ -87,7 +87,7 @@ class Run:
 
 
 def _by_content(value: Any) -> Any:
-    """Plain data in which files are their hashes, 5.0 is 5, and nested tables keep their order."""
+    """Plain data in which files are their hashes, and 5.0 is 5."""
     if isinstance(value, File):
         return value.sha256
     if isinstance(value, Mapping):

@@ -1,7 +1,7 @@
 """A results folder. A run is complete exactly when its record is there."""
 
 import fcntl
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -41,10 +41,13 @@ class Store:
                 raise InputError(f"cannot write to {self.folder}: {error.strerror}") from error
             yield
 
-    def read(self, keys: Sequence[str]) -> dict[str, Record]:
-        """The records that exist among those of `keys`."""
-        present = {path.stem: path for path in (self.folder / RUNS).glob("*.json")}
-        return {key: _read_record(present[key]) for key in keys if key in present}
+    def recorded(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` that have a record."""
+        present = {path.stem for path in (self.folder / RUNS).glob("*.json")}
+        return [key for key in keys if key in present]
+
+    def read(self, keys: Iterable[str]) -> dict[str, Record]:
+        return {key: _read_record(self._path(key)) for key in self.recorded(keys)}
 
     def add(self, key: str, record: Record) -> None:
         write_json(self._path(key), record.model_dump(mode="json"))

@@ -1,7 +1,7 @@
 """Draws a graph in lanes, with neighbouring nodes merged where there are many."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -26,16 +26,15 @@ def draw_graph(view: GraphView, ax: Axes | None) -> Axes:
     ax = axes(ax, view.title, lanes_height(len(view.lanes), 0.45 if is_grouped else 0.9))
     for lane in range(len(view.lanes)):
         ax.axhspan(lane - 0.46, lane + 0.46, color=colour(lane), alpha=0.08, linewidth=0)
-    _draw_edges(ax, view, points)
+    _draw_edges(ax, _edges(view, is_grouped), points)
     largest = (190 if is_grouped else 110) * min(1, 24 / len(view.lanes)) ** 2
     shares = np.array(list(counts.values())) / max(counts.values())
     x, y = np.array(list(counts)).T
     colours = [colour(round(lane)) for lane in y]
     ax.scatter(x, y, largest * (0.1 + 0.9 * shares), colours, edgecolors="white", zorder=3)
     if is_grouped:
-        ax.set_xlabel(
-            f"{len(points):,} nodes in run order; a dot holds up to {max(counts.values())}"
-        )
+        most = max(counts.values())
+        ax.set_xlabel(f"{len(points):,} nodes in run order; a dot holds up to {most:,}")
         ax.xaxis.set_major_formatter("{x:,.0f}")
     else:
         _name_nodes(ax, view.names, points)
@@ -54,20 +53,26 @@ def _merged(view: GraphView) -> list[Point]:
 def _by_depth(view: GraphView) -> list[Point]:
     """Each node at its depth, spread across its lane where several meet."""
     depths = [0] * len(view.names)
-    for source, target, _ in sorted(view.edges):
-        depths[target] = max(depths[target], depths[source] + 1)
+    for producer, readers, _ in sorted(view.flows):
+        for reader in readers:
+            depths[reader] = max(depths[reader], depths[producer] + 1)
     cells = list(zip(depths, view.lane_of, strict=True))
-    return [
-        (depth, lane + 0.9 * ((cells[:node].count(cell) + 0.5) / cells.count(cell) - 0.5))
-        for node, cell in enumerate(cells)
-        for depth, lane in [cell]
-    ]
+    heights = [(cells[:node].count(c) + 0.5) / cells.count(c) for node, c in enumerate(cells)]
+    return [(x, lane + 0.9 * (h - 0.5)) for (x, lane), h in zip(cells, heights, strict=True)]
 
 
-def _draw_edges(ax: Axes, view: GraphView, points: Sequence[Point]) -> None:
+def _edges(view: GraphView, is_grouped: bool) -> Iterator[tuple[int, int, float]]:
+    """A tensor is sent to a lane once, so a grouped graph shows only its first reader there."""
+    for producer, readers, size in view.flows:
+        firsts = {view.lane_of[reader]: reader for reader in reversed(readers)}
+        for reader in firsts.values() if is_grouped else readers:
+            yield producer, reader, size
+
+
+def _draw_edges(ax: Axes, edges: Iterable[tuple[int, int, float]], points: Sequence[Point]) -> None:
     """The heaviest edges, wider for more bytes, and dark where they change lanes."""
     traffic: dict[tuple[Point, Point], float] = defaultdict(float)
-    for source, target, size in view.edges:
+    for source, target, size in edges:
         if points[source] != points[target]:
             traffic[points[source], points[target]] += size
     heaviest = sorted(traffic.items(), key=lambda edge: edge[1])[-_MOST_EDGES:]

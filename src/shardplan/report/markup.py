@@ -16,6 +16,7 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "\N{EN DASH}": "--",
     }
 )
 

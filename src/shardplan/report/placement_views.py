@@ -11,20 +11,17 @@ from shardplan.model.placement.problem import (
     Workload,
 )
 from shardplan.model.placement.timing import device_loads, schedule, transfers
-from shardplan.report.views import GraphView, MemoryView, Span, TimelineView, Views
+from shardplan.report.views import Flow, GraphView, MemoryView, Span, TimelineView, Views
 
 
 def graph(problem: PlacementProblem, placement: Placement) -> GraphView:
-    edges = [
-        (tensor.producer, reader, size)
-        for tensor, size in zip(
-            problem.tensors, _main_workload(problem).sizes.tolist(), strict=True
-        )
+    flows = [
+        Flow(tensor.producer, tensor.readers, size)
+        for tensor, size in zip(problem.tensors, _main_workload(problem).sizes, strict=True)
         if tensor.producer is not None
-        for reader in tensor.readers
     ]
     names = [node.name for node in problem.nodes]
-    return GraphView("Nodes by device", names, problem.cluster.names, placement, edges)
+    return GraphView("Nodes by device", names, problem.cluster.names, placement, flows)
 
 
 def memory(problem: PlacementProblem, placement: Placement) -> MemoryView:

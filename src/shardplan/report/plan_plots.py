@@ -32,6 +32,7 @@ from shardplan.report.views import MemoryView, Span, TimelineView
 
 _RESOLUTION = 1000
 """Horizontal detail finer than one part in this many is merged, which keeps files small."""
+_PROFILE_STEPS = 250
 _MOST_PROFILES = 10
 
 
@@ -67,7 +68,7 @@ def plot_memory_profile(plan: AnyResult | StrPath, ax: Axes | None = None) -> Ax
     ax, lines = axes(ax, "Memory in use", 3.2), {}
     for name in sorted(fullest, key=names.index):
         profile, ink = view.profiles[name], colour(names.index(name))
-        starts = np.arange(0, len(profile), -(-len(profile) // _RESOLUTION))
+        starts = np.arange(0, len(profile), -(-len(profile) // _PROFILE_STEPS))
         peaks, edges = np.maximum.reduceat(profile, starts), [*starts, len(profile)]
         lines[name] = ax.stairs(peaks, edges, baseline=None, color=ink, linewidth=1.5)
     near = {size for name in fullest if (size := view.capacities[name]) and size < 3 * highest}
@@ -89,10 +90,8 @@ def plot_timeline(plan: AnyResult | StrPath, ax: Axes | None = None) -> Axes:
     ax = axes(ax, view.title, lanes_height(len(view.lanes)))
     end = max(span.stop for span in spans)
     for (lane, is_transfer), bars in _bars(spans, end / _RESOLUTION).items():
-        fill = INK if is_transfer else colour(lane)
-        ax.broken_barh(
-            bars, (lane - 0.35, 0.7), facecolor=fill, linewidth=0, zorder=1 + is_transfer
-        )
+        fill, layer = (INK, 2) if is_transfer else (colour(lane), 1)
+        ax.broken_barh(bars, (lane - 0.35, 0.7), facecolor=fill, linewidth=0, zorder=layer)
     if len({span.is_transfer for span in spans}) > 1:
         legend(ax, [Patch(color=colour(0)), Patch(color=INK)], ["compute", "transfer"])
     label_lanes(ax, view.lanes)

@@ -91,7 +91,7 @@ def plot_capacity(results: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 def _by_method(results: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """Each method's runs and line style. Dashes keep lines apart that coincide, and in print."""
-    dashes = cycle(["-", "--", "-.", (0, (2, 1))])
+    dashes = cycle(["-", "--", "-.", (0, (4, 1, 1, 1, 1, 1))])
     for index, (_, own) in enumerate(results.groupby("method", sort=False)):
         yield own, {"color": colour(index), "linestyle": next(dashes), "linewidth": 2}
 

@@ -48,9 +48,8 @@ def choose_baseline(results: pd.DataFrame, baseline: str | None) -> str:
 
 
 def group_columns(results: pd.DataFrame, by: str | Sequence[str]) -> list[str]:
-    columns = (
-        column_named(name, results.columns) for name in ([by] if isinstance(by, str) else by)
-    )
+    names = [by] if isinstance(by, str) else by
+    columns = (column_named(name, results.columns) for name in names)
     return [column for column in dict.fromkeys(columns) if column != "method"]
 
 

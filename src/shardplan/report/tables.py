@@ -18,8 +18,6 @@ from shardplan.report.summary import (
     summarize,
 )
 
-_COUNTS = ("runs", "plans", "optimal", "infeasible", "unknown", "failed")
-
 
 def summary_tables(results: pd.DataFrame, baseline: str | None, by: Sequence[str]) -> list[Table]:
     """The summary of all runs, then by group."""
@@ -43,10 +41,8 @@ def caveats(results: pd.DataFrame) -> list[str]:
         if len(values := results[column].dropna().unique()) > 1
     ]
     full = len(results.drop_duplicates(["instance", "seed"])) * results["method"].nunique()
-    if len(results) < full:
-        notes.append(
-            f"{full - len(results)} runs are missing, so methods differ in their instances"
-        )
+    if missing := full - len(results):
+        notes.append(f"{missing} runs are missing, so the methods differ in their instances")
     best = results["instance"].map(results.groupby("instance")["objective"].min())
     claimed = results["bound"].mask(results["status"] == "infeasible", float("inf"))
     disproved = results["instance"][best.notna() & claimed.notna() & ~meets(best, claimed)]
@@ -60,17 +56,17 @@ def caveats(results: pd.DataFrame) -> list[str]:
 
 def _summary(results: pd.DataFrame, baseline: str, groups: list[str]) -> Table:
     names = [group.removeprefix(OPTION_PREFIX) for group in groups]
+    planless = [status for status in ("infeasible", "unknown") if status in set(results["status"])]
+    counts = ("runs", "plans", "optimal", *planless, "failed")
     columns = (
-        *(*names, "method", *_COUNTS, f"cost / {baseline}", f"{CONFIDENCE:.0%} interval"),
+        *(*names, "method", *counts, f"cost / {baseline}", f"{CONFIDENCE:.0%} interval"),
         *("compared", "win/tie/loss", "mean gap", "max gap", "mean seconds"),
     )
     rows = [
         (
-            *(_cell(row[column]) for column in (*groups, "method", *_COUNTS)),
+            *(_cell(row[column]) for column in (*groups, "method", *counts)),
             _cell(row["ratio"], ".3f"),
-            "-"
-            if pd.isna(row["ratio_low"])
-            else "{ratio_low:.3f} to {ratio_high:.3f}".format(**row),
+            _interval(row["ratio_low"], row["ratio_high"]),
             _cell(row["compared"]),
             "{wins}/{ties}/{losses}".format(**row),
             _cell(row["mean_gap"], ".2%"),
@@ -98,6 +94,10 @@ def _mean_cost(runs: pd.DataFrame, unit: str) -> str:
         return ", ".join(runs["status"].unique())
     cost = format_cost(float(runs["objective"].mean()), unit)
     return cost if plans == len(runs) else f"{cost} ({plans} of {len(runs)})"
+
+
+def _interval(low: float, high: float) -> str:
+    return f"{low:.3f}\N{EN DASH}{high:.3f}" if low < high else "-"
 
 
 def _cell(value: Any, spec: str = "") -> str:

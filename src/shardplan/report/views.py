@@ -6,14 +6,22 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 
+class Flow(NamedTuple):
+    """A tensor of `size` bytes, from one node to others in ascending order."""
+
+    producer: int
+    readers: Sequence[int]
+    size: float
+
+
 class GraphView(NamedTuple):
-    """Nodes in topological order, each in one lane, and edges as (source, target, bytes)."""
+    """Nodes in topological order, each in one lane."""
 
     title: str
     names: Sequence[str]
     lanes: Sequence[str]
     lane_of: Sequence[int]
-    edges: Sequence[tuple[int, int, float]]
+    flows: Sequence[Flow]
 
 
 class MemoryView(NamedTuple):
