@@ -73,7 +73,7 @@ class BlockGraph:
         )
         order = _postorder(inputs, outputs, rng.permutation(count).tolist())
         if rng.random() < 0.5:
-            depths = rng.exponential(size=count).tolist()
+            depths = rng.lognormal(sigma=2, size=count).tolist()
             for block in order.tolist():
                 depths[block] += max((depths[source] for source in inputs[block]), default=0)
             order = np.argsort(depths)

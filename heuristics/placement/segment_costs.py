@@ -1,16 +1,20 @@
 """The time and memory of every run of consecutive buckets of groups, as matrices."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from shardplan.heuristics.placement.flat import FlatGraph
 from shardplan.model.placement.problem import Floats, Ints
 
+Penalty = Callable[[Floats], Floats]
+
 
 class Segments:
     """Entry [i, j] of a matrix is about buckets i up to but not including j."""
 
-    def __init__(self, graph: FlatGraph, bucket_of: Ints) -> None:
-        self.graph, self._bucket_of = graph, bucket_of
+    def __init__(self, graph: FlatGraph, bucket_of: Ints, penalty: Penalty | None) -> None:
+        self.graph, self._bucket_of, self._penalty = graph, bucket_of, penalty
         self.size = int(bucket_of.max()) + 2
         starts, pins = graph.pins
         self._net_of = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
@@ -27,23 +31,30 @@ class Segments:
             for figures in (graph.sends, graph.volumes)
         )
         self._memory = self._sums(graph.held) + self._touching(graph.stored) + self._peaks()
-        self._loads: dict[bytes, Floats] = {}
+        self._tables: dict[bytes, tuple[Floats, Floats]] = {}
 
     def loads(self, device: int, sender: int) -> Floats:
         """The device's load if all inputs come from `sender`. Infinite where it cannot be."""
+        return self._table(device, sender)[0]
+
+    def prices(self, device: int, sender: int) -> Floats:
+        """The same, with the penalty applied."""
+        return self._table(device, sender)[1]
+
+    def _table(self, device: int, sender: int) -> tuple[Floats, Floats]:
         graph, times = self.graph, self.graph.times[:, device]
         latency, pace = graph.latencies[sender, device], graph.paces[sender, device]
         room, copies = graph.rooms[device], graph.copies[device]
         key = np.append(times, (latency, pace, room, copies)).tobytes()
-        if key not in self._loads:
+        if key not in self._tables:
             barred = np.isinf(times)
             loads = self._sums(np.where(barred, 0, times))
             loads += copies * self._copying + latency * self._sends + pace * self._volume
             loads[(self._sums(barred * 1.0) > 0) | (self._memory > room)] = np.inf
             loads[np.tri(self.size, dtype=bool)] = np.inf
             np.fill_diagonal(loads, 0)
-            self._loads[key] = loads
-        return self._loads[key]
+            self._tables[key] = loads, self._penalty(loads) if self._penalty else loads
+        return self._tables[key]
 
     def _sums(self, by_group: Floats) -> Floats:
         before = np.bincount(self._bucket_of + 1, by_group, self.size).cumsum()
