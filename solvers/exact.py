@@ -1,7 +1,10 @@
 """Turns a rounded model into exact answers, by cutting off the plans that it misjudges."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -42,19 +45,55 @@ def solve_exactly(
     formulate: Formulate[ProblemT, PlanT],
     method: str,
     share: float = 1.0,
-    workers: int | None = None,
 ) -> None:
     """Solves a relaxation until its bound meets a real plan, for a share of the remaining time."""
+    solve_by_cases(search, [formulate], method, share)
+
+
+def solve_by_cases(
+    search: Search[ProblemT, PlanT],
+    cases: Sequence[Formulate[ProblemT, PlanT]],
+    method: str,
+    share: float = 1.0,
+    workers: int | None = None,
+) -> None:
+    """The same for models that are a relaxation only together, so that their least bound holds."""
     deadline = monotonic() + share * search.remaining
-    seen: list[PlanT] = []
-    while not search.finished and monotonic() < deadline:
-        formulation = formulate(search)
-        for plan in seen:
+    bounds = [0.0] * len(cases)
+    cuts: list[PlanT] = []
+
+    def prove(case: int, unit: float, bound: float) -> None:
+        bounds[case] = max(bounds[case], bound * unit)
+        least = min(bounds)
+        if least == math.inf and search.plan is None:
+            search.refute("no plan keeps every rule")
+        elif cuts or meets(search.cost, least):
+            # A plan that was cut off is infeasible, or no cheaper than the best one.
+            search.prove(min(least, search.cost))
+        elif least == math.inf:
+            raise SolverError(f"{method} called the problem infeasible although a plan is known")
+        else:
+            search.prove(least)
+
+    waiting = deque(range(len(cases)))
+    while waiting and not search.finished and monotonic() < deadline:
+        case = waiting.popleft()
+        formulation = cases[case](search)
+        for plan in cuts:
             formulation.cut_off(plan)
-        outcome = _solve_relaxation(search, formulation, method, deadline, workers, bool(seen))
-        if outcome.status is not Status.OPTIMAL or outcome.values is None:
-            return
-        seen.append(formulation.decode(outcome.values))
+        seconds = (deadline - monotonic()) * 2 / (len(waiting) + 2)
+        on_bound = partial(prove, case, formulation.unit)
+        outcome = find_plans(
+            search, formulation, method, seconds, workers=workers, on_bound=on_bound
+        )
+        on_bound(math.inf if outcome.status is Status.INFEASIBLE else outcome.bound)
+        if meets(bounds[case], search.cost):
+            continue
+        if outcome.status is Status.OPTIMAL and outcome.values is not None:
+            cuts.append(formulation.decode(outcome.values))
+            waiting.appendleft(case)
+        elif waiting:
+            waiting.append(case)
 
 
 def find_plans(
@@ -87,31 +126,4 @@ def find_plans(
     )
     if outcome.values is not None:
         offer(outcome.values)
-    return outcome
-
-
-def _solve_relaxation(
-    search: Search[ProblemT, PlanT],
-    formulation: Formulation[PlanT],
-    method: str,
-    deadline: float,
-    workers: int | None,
-    has_cuts: bool,
-) -> Outcome:
-    def prove(bound: float) -> None:
-        # A plan that was cut off is infeasible, or no cheaper than the best one.
-        cost = bound * formulation.unit
-        search.prove(min(cost, search.cost) if has_cuts or meets(search.cost, cost) else cost)
-
-    outcome = find_plans(
-        search, formulation, method, deadline - monotonic(), workers=workers, on_bound=prove
-    )
-    if outcome.status is not Status.INFEASIBLE:
-        prove(outcome.bound)
-    elif search.plan is None:
-        search.refute("no plan keeps every rule")
-    elif has_cuts:
-        search.prove(search.cost)
-    else:
-        raise SolverError(f"{method} called the problem infeasible although a plan is known")
     return outcome

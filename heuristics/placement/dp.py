@@ -83,7 +83,9 @@ class PipelinePlanner:
             cuts = _cuts_around(np.flatnonzero(np.diff(stages[order])) + 1, len(order), rng)
             penalty = None
             if self.problem.objective is Objective.THROUGHPUT and pipeline.largest_load:
-                penalty = partial(_soft_excess, pipeline.largest_load, 10 ** rng.uniform(-3.5, -1.5))
+                penalty = partial(
+                    _soft_excess, pipeline.largest_load, 10 ** rng.uniform(-3.5, -1.5)
+                )
             position = np.argsort(order)[blocks.block_of]
             pipeline = self._cut(position, cuts, penalty, math.inf)
 
@@ -95,7 +97,9 @@ class PipelinePlanner:
         by_maximum = self.problem.objective is Objective.THROUGHPUT and not penalty
         best: tuple[float, list[Stage]] = (math.inf, [])
         for chains in self._chain_sets:
-            best = min(best, self._best_stages(segments, chains, np.maximum if by_maximum else np.add))
+            best = min(
+                best, self._best_stages(segments, chains, np.maximum if by_maximum else np.add)
+            )
             if best[1] and monotonic() > deadline:
                 break
         if not best[1]:

@@ -1,7 +1,9 @@
 """The placement problem as an integer linear model."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +16,7 @@ from shardplan.solvers.linear import Expr, LinearModel, total
 from shardplan.solvers.placement.assignment import Assignment
 from shardplan.solvers.placement.capacity import limit_memory
 from shardplan.solvers.placement.objective import Timing
-from shardplan.solvers.placement.pipeline import require_pipeline, with_twins_in_order
+from shardplan.solvers.placement.pipeline import require_pipeline, stage_orders, with_twins_in_order
 from shardplan.solvers.search import Search
 
 PlacementSearch = Search[PlacementProblem, Placement]
@@ -23,27 +25,45 @@ _TICKS_PER_TERM = 2**22
 """Rounding loses under one tick per term, which is 2.4e-7 of the best cost in all."""
 
 
+def formulations(
+    search: PlacementSearch,
+) -> list[Callable[[PlacementSearch], "PlacementFormulation"]]:
+    """Models that together cover the problem: one per order of stages, if those are few.
+
+    CP-SAT settles all fixed orders far sooner than one model that chooses the order.
+    """
+    problem = search.problem
+    orders = stage_orders(problem, _twins(search)) if problem.contiguous else None
+    if orders is None:
+        return [PlacementFormulation]
+    if search.plan:
+        hint = with_twins_in_order(problem, search.plan, _twins(search))
+        orders.sort(key=lambda order: stage_order(problem, hint, pairwise(order)) is None)
+    return [partial(PlacementFormulation, order=order) for order in orders]
+
+
 class PlacementFormulation:
     """A relaxation of the search's problem.
 
-    Given `options` per node, it is only a part of it, in which stages keep their present order.
+    Given `options` per node or the `order` of the stages, it is only a part of that problem.
     """
 
-    def __init__(self, search: PlacementSearch, options: NDArray[np.bool_] | None = None) -> None:
+    def __init__(
+        self,
+        search: PlacementSearch,
+        options: NDArray[np.bool_] | None = None,
+        order: list[int] | None = None,
+    ) -> None:
         problem, hint = search.problem, search.plan
         self.model = LinearModel()
-        # Users' constraints can tell apart devices that are otherwise alike.
-        chains = [[d] for d in range(problem.num_devices)] if search.constraints else problem.twins
         if options is None:
             options = candidates(problem)
             if hint and problem.contiguous:
-                hint = with_twins_in_order(problem, hint, chains)
-        elif hint and problem.contiguous:
-            chains = [order] if (order := stage_order(problem, hint)) else []
+                hint = with_twins_in_order(problem, hint, _twins(search))
         self.assignment = Assignment(self.model, problem, options, hint)
         limit_memory(self.assignment)
         if problem.contiguous:
-            require_pipeline(self.assignment, chains)
+            require_pipeline(self.assignment, [order] if order else _twins(search))
         self._minimise(min(search.cost, _cost_ceiling(problem)))
 
     def decode(self, values: Sequence[int]) -> Placement:
@@ -76,6 +96,12 @@ class PlacementFormulation:
             Timing(self.assignment, workload, self.unit, horizon + 1).cost()
             for workload in problem.workloads
         )
+
+
+def _twins(search: PlacementSearch) -> list[list[int]]:
+    """Users' constraints can tell apart devices that are otherwise alike."""
+    problem = search.problem
+    return [[d] for d in range(problem.num_devices)] if search.constraints else problem.twins
 
 
 def _cost_ceiling(problem: PlacementProblem) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.model.placement.bounds import candidates
+from shardplan.model.placement.evaluate import stage_order
 from shardplan.model.placement.problem import Ints, Objective, Placement, PlacementProblem
 from shardplan.model.placement.timing import device_loads
 from shardplan.model.result import Status
@@ -20,7 +21,7 @@ def search_neighbourhoods(search: PlacementSearch, workers: int) -> None:
     size = 40.0
     while (plan := search.plan) and not search.finished:
         options = _neighbourhood(problem, plan, round(size), rng) & usable
-        formulation = PlacementFormulation(search, options)
+        formulation = PlacementFormulation(search, options, stage_order(problem, plan))
         outcome = find_plans(
             search, formulation, "cpsat", _SECONDS_PER_PART, label="lns", workers=workers
         )

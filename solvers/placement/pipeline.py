@@ -7,6 +7,24 @@ from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.solvers.linear import ONE, ZERO, Expr
 from shardplan.solvers.placement.assignment import Assignment
 
+_MAX_ORDERS = 30
+
+
+def stage_orders(problem: PlacementProblem, twins: list[list[int]]) -> list[list[int]] | None:
+    """Every order of the stages in which twins keep their index order, or None if too many."""
+    orders: list[list[int]] = [[]]
+    chains = [members for members in twins if members[0] not in problem.pools]
+    for _ in chain(*chains):
+        orders = [
+            [*order, device]
+            for order in orders
+            for members in chains
+            for device in [d for d in members if d not in order][:1]
+        ]
+        if len(orders) > _MAX_ORDERS:
+            return None
+    return orders
+
 
 def with_twins_in_order(
     problem: PlacementProblem, placement: Placement, twins: list[list[int]]

@@ -10,8 +10,8 @@ from shardplan.heuristics.placement.dp import PipelinePlanner
 from shardplan.heuristics.placement.flat import FlatGraph, flatten
 from shardplan.model.placement.problem import Objective
 from shardplan.model.result import Status
-from shardplan.solvers.exact import solve_exactly
-from shardplan.solvers.placement.formulation import PlacementFormulation, PlacementSearch
+from shardplan.solvers.exact import solve_by_cases
+from shardplan.solvers.placement.formulation import PlacementSearch, formulations
 from shardplan.solvers.placement.neighbourhoods import search_neighbourhoods
 from shardplan.solvers.placement.one_device import prove_by_one_device
 from shardplan.solvers.placement.shortfall import explain_infeasibility
@@ -26,7 +26,7 @@ def whole_model(
     search: PlacementSearch, method: str, share: float = 1.0, workers: int | None = None
 ) -> None:
     if not search.finished:
-        solve_exactly(search, PlacementFormulation, method, share, workers)
+        solve_by_cases(search, formulations(search), method, share, workers)
         if search.status is Status.INFEASIBLE:
             explain_infeasibility(search)
 
@@ -49,8 +49,10 @@ def auto(search: PlacementSearch) -> None:
     with ThreadPoolExecutor() as threads:
         running = [threads.submit(_anneal, search, graph, i, 1.0) for i in range(annealers)]
         if size <= _HUGE:
-            # The second attempt starts from the plan that the annealers have found by then.
-            for share in (0.1, 0.7):
+            # A second attempt starts from what the annealers have found, unless the dynamic
+            # program's plan is already close.
+            pipelined = problem.contiguous and problem.objective is not Objective.LATENCY
+            for share in (0.8,) if pipelined else (0.1, 0.6):
                 whole_model(search, "cpsat", share, workers - annealers)
         if search.plan is None:
             whole_model(search, "cpsat", 1.0, workers - annealers)

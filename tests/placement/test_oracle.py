@@ -28,7 +28,7 @@ every_kind = pytest.mark.parametrize(
 
 
 @every_kind
-@pytest.mark.parametrize("method", ["cpsat", "mip"])
+@pytest.mark.parametrize("method", ["auto", "cpsat", "mip"])
 def test_solvers_agree_with_brute_force(method, objective, contiguous, staged):
     for seed in SEEDS:
         problem = random_problem(seed, objective, contiguous, staged)
