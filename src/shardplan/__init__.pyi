@@ -1,3 +1,4 @@
+from . import report as report
 from .api.clusters import load_cluster as load_cluster
 from .api.onnx_placement import profile as profile
 from .api.placement import assignment as assignment
@@ -9,6 +10,11 @@ from .api.plans import export as export
 from .api.plans import load as load
 from .api.plans import run as run
 from .api.plans import save as save
+from .batch.generate import generate_graph as generate_graph
+from .batch.results import read_history as read_history
+from .batch.results import read_results as read_results
+from .batch.runner import BatchState as BatchState
+from .batch.runner import run_batch as run_batch
 from .model.cluster import Cluster as Cluster
 from .model.cluster import Device as Device
 from .model.cluster import Link as Link
@@ -19,5 +25,7 @@ from .model.result import Evaluation as Evaluation
 from .model.result import Limits as Limits
 from .model.result import Result as Result
 from .model.result import Status as Status
+from .report.summary import summarize as summarize
+from .report.writing import write_report as write_report
 from .runtime.compare import RunReport as RunReport
 from .solvers.search import Constraint as Constraint
