@@ -84,7 +84,7 @@ class CostModel:
         links: Counter[tuple[int, int]] = Counter()
         for network in self.networks(groups):
             group = network.group
-            edges = (block_edges(count, len(group)) * itemsize).tolist()
+            edges = [edge * itemsize for edge in block_edges(count, len(group))]
             for round_ in schedule(collective, algorithm, network.hosts, root):
                 for source, target, start, stop in round_.transfers():
                     links[group[source], group[target]] += edges[stop] - edges[start]

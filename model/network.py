@@ -56,13 +56,13 @@ class Network:
         sending = size / bandwidth
         waits, sends = [latency[on_mesh]], [sending[on_mesh]]
         for end in (source, target):
-            waits.append(np.bincount(end[~on_mesh], latency[~on_mesh]))
-            sends.append(np.bincount(end[~on_mesh], sending[~on_mesh]))
+            waits.append(_totals(end[~on_mesh], latency[~on_mesh]))
+            sends.append(_totals(end[~on_mesh], sending[~on_mesh]))
             if on_network.any():
                 hosts = np.take(self.hosts, end[on_network])
                 waits.append(np.full(len(self._sharers), self._cluster.network.latency))
                 sends.append(
-                    np.bincount(hosts, sending[on_network], len(self._sharers)) * self._sharers
+                    _totals(hosts, sending[on_network], len(self._sharers)) * self._sharers
                 )
         return np.concatenate(waits), np.concatenate(sends)
 
@@ -72,7 +72,7 @@ class Network:
         """All that one device sends to another is one message. Local copies are free."""
         pairs = np.asarray(sources, np.int64) * len(self.group) + np.asarray(targets, np.int64)
         pairs, message = np.unique(pairs, return_inverse=True)
-        size = np.bincount(message, np.asarray(sizes, np.float64)).astype(np.float64)
+        size = _totals(message, sizes)
         source, target = np.divmod(pairs, len(self.group))
         remote = source != target
         return source[remote], target[remote], size[remote]
@@ -107,3 +107,7 @@ class Network:
         ports = (self._cluster.port_classes[index] for index in self.group)
         keys = zip(self.hosts, ports, strict=True)
         return np.array([first.setdefault(key, position) for position, key in enumerate(keys)])
+
+
+def _totals(bins: Indices, amounts: ArrayLike, length: int = 0) -> Floats:
+    return np.asarray(np.bincount(bins, amounts, length), np.float64)

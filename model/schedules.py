@@ -41,20 +41,20 @@ class Round:
     reduces: bool = False
     swaps: bool = False
 
-    def transfers(self, rank: int | None = None) -> list[list[int]]:
-        """Rows of source, target, start and stop: all of them, or those that involve `rank`."""
-        rows = np.column_stack((self.sources, self.targets, self.starts, self.stops))
-        if rank is not None:
-            rows = rows[(self.sources == rank) | (self.targets == rank)]
-        return list(rows.tolist())
+    def transfers(self, rank: int | None = None) -> list[tuple[int, int, int, int]]:
+        """Source, target, start and stop: of all transfers, or of those that involve `rank`."""
+        rows = slice(None) if rank is None else (self.sources == rank) | (self.targets == rank)
+        columns = self.sources, self.targets, self.starts, self.stops
+        return list(zip(*(column[rows].tolist() for column in columns), strict=True))
 
 
 Schedule = tuple[Round, ...]
 
 
-def block_edges(count: int, num_ranks: int) -> Indices:
+@lru_cache(maxsize=256)
+def block_edges(count: int, num_ranks: int) -> tuple[int, ...]:
     """Where each block of `count` elements starts, and where the last one stops."""
-    return np.arange(num_ranks + 1) * count // num_ranks
+    return tuple(block * count // num_ranks for block in range(num_ranks + 1))
 
 
 def algorithms(collective: Collective, hosts: Hosts) -> list[Algorithm]:

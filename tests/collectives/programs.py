@@ -10,7 +10,7 @@ import numpy as np
 
 from shardplan.model.collectives import Collective
 from shardplan.model.schedules import algorithms
-from shardplan.runtime.reductions import DTYPES
+from shardplan.runtime.reductions import DTYPES, parse_dtype
 
 BIAS_CASES = list(
     itertools.product(DTYPES, ["sum", "prod", "min", "max", "avg"], [0, 5, 384], [False, True])
@@ -19,7 +19,7 @@ BIAS_CASES = list(
 
 def bias_operands(dtype, op, count, rank, num_ranks):
     """A rank's input and its own bias, whose reduction is the same in any order."""
-    dtype, index = DTYPES[dtype], np.arange(count)
+    dtype, index = parse_dtype(dtype), np.arange(count)
     turn, is_integer = (index + rank) % num_ranks, dtype.kind in "iu"
     bias = 2 + (index + rank) % 2
     if op == "prod":  # Odd integers never wrap to zero, and powers of two are never rounded.
@@ -60,7 +60,7 @@ def large_bias(world):
 
 def random_input(dtype, rank, count=61):
     """Integers over their whole range; floats with a NaN on some ranks, and one on all."""
-    rng, dtype = np.random.default_rng(rank), DTYPES[dtype]
+    rng, dtype = np.random.default_rng(rank), parse_dtype(dtype)
     if dtype.kind in "iu":
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype)
     array = rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count)

@@ -26,7 +26,7 @@ FAULTS = {
 }
 DEATHS = {
     "vanish": "rank 1 exited early with status 0",
-    "kill": "rank 1 was killed by SIGKILL",
+    "kill": "rank 1 was killed by signal 9",
     "kill watcher": "rank 1 was killed",
 }
 

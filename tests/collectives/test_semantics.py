@@ -9,7 +9,6 @@ import pytest
 from shardplan import InputError
 from shardplan.runtime import Mpi, Simulator
 from shardplan.runtime.backends import open_backend
-from shardplan.runtime.reductions import DTYPES
 from tests.collectives import programs
 from tests.collectives.conftest import BACKENDS, needs_mpi
 
@@ -41,7 +40,7 @@ def test_bias_matrix(backend):
             for (_, bias), results in zip(operands, by_rank, strict=False):
                 expected = OPERATORS[op](unbiased, bias)
                 result = results[size, dtype, op, count, in_place]
-                assert result.dtype == DTYPES[dtype]
+                assert result.dtype.name == dtype
                 assert result.tolist() == expected.tolist(), (size, dtype, op, count, in_place)
                 # A dropped bias would show in every element, and so would a doubled one.
                 assert (expected != unbiased).all()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 
 import psutil
@@ -96,7 +97,7 @@ def fit(
     cluster = load_cluster(cluster)
     named = None if collective is None else Collective(collective)
     samples: dict[tuple[Collective, int, int], list[tuple[int, float]]] = {}
-    for path in map(Path, logs if isinstance(logs, list | tuple) else [logs]):
+    for path in map(Path, [logs] if isinstance(logs, str | PathLike) else logs):
         for log in read_logs(path):
             with reading(path):
                 samples.setdefault(_identify(log, cluster, named), []).extend(log.samples)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from shardplan.model.collective_cost import CostModel, Groups
 from shardplan.model.collectives import Algorithm, Collective, Group
 from shardplan.model.errors import InputError
-from shardplan.model.schedules import block_edges, schedule
+from shardplan.model.schedules import Schedule, block_edges, schedule
 from shardplan.runtime.reductions import Array, Operator
 from shardplan.runtime.transport import Blocks, Call, Receives, Sends, Spec, Transport
 from shardplan.runtime.usage import Meter
@@ -142,7 +143,7 @@ class Communicator:
     ) -> Array:
         """The root's array. The other ranks' arrays give only the shape and dtype."""
         out = self._output(array, out)
-        blocks = Blocks(_aligned(array, out), out, block_edges(out.size, self.size).tolist())
+        blocks = Blocks(_aligned(array, out), out, block_edges(out.size, self.size))
         terms = f"{Spec.of(array)}, root {self._checked(root)}"
         self._run(Collective.BROADCAST, terms, blocks, algorithm, root)
         blocks.settle(0, self.size)
@@ -247,10 +248,8 @@ class Communicator:
     ) -> None:
         size, groups = blocks.result.nbytes, self._groups
         with _PLANNING:
-            name = algorithm or self._costs.price(collective, groups, size, root=root).algorithm
-            hosts = self._costs.networks(groups)[groups.index(self.group)].hosts
-            rounds = schedule(collective, Algorithm(name), hosts, root)
-        call = Call(collective, self.group, terms, Algorithm(name), groups, size)
+            name, rounds = _plan(self._costs, collective, groups, self.group, size, algorithm, root)
+        call = Call(str(collective), self.group, terms, name, groups, size)
         self._transport.run(call, rounds, blocks)
         self._count(label or collective)
 
@@ -261,7 +260,7 @@ class Communicator:
             self._checked(peer)
             if array is not None:
                 self._admit(array)
-        call = Call(collective, self.group, terms, groups=self._groups, size=size)
+        call = Call(str(collective), self.group, terms, groups=self._groups, size=size)
         arrived = self._transport.exchange(call, sends, receives)
         self._count(collective)
         return [self.hold(array) for array in arrived]
@@ -279,7 +278,7 @@ class Communicator:
         self, array: Array, out: Array, operator: Operator, scalar: float | None
     ) -> Blocks:
         source = _aligned(operator.prepare(array, self.size, scalar), out)
-        return Blocks(source, out, block_edges(out.size, self.size).tolist(), operator.ufunc)
+        return Blocks(source, out, block_edges(out.size, self.size), operator.ufunc)
 
     def _output(self, array: Array, out: Array | None, rows: int | None = None) -> Array:
         """`out` or a new array, like `array` but for its number of rows."""
@@ -313,6 +312,22 @@ class Communicator:
         if not 0 <= rank < self.size:
             raise InputError(f"there is no rank {rank} in a group of {self.size}")
         return rank
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    costs: CostModel,
+    collective: Collective,
+    groups: tuple[Group, ...],
+    group: Group,
+    size: int,
+    algorithm: str | None,
+    root: int,
+) -> tuple[str, Schedule]:
+    """The algorithm's name, and its rounds for one of the groups."""
+    chosen = Algorithm(algorithm or costs.price(collective, groups, size, root=root).algorithm)
+    hosts = costs.networks(groups)[groups.index(group)].hosts
+    return str(chosen), schedule(collective, chosen, hosts, root)
 
 
 def _edges(array: Array, counts: Sequence[int]) -> list[int]:

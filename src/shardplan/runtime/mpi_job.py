@@ -5,44 +5,36 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-
-from mpi4py.util import pkl5
+from typing import Any
 
 from shardplan.model.collective_cost import CostModel
 from shardplan.model.errors import InputError, ShardplanError
 from shardplan.runtime.backend import T, Task
-from shardplan.runtime.mpi_transport import MPI, MpiTransport
-from shardplan.runtime.transport import Call, failure
+from shardplan.runtime.mpi_transport import MpiTransport
+from shardplan.runtime.transport import failure
 from shardplan.runtime.usage import Usage
 
 
 def join(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
     """Runs this rank's task, and returns the outcomes of all ranks."""
     transport = _transport()
-    if transport.comm.size != len(tasks):
-        raise InputError(
-            f"{len(tasks)} devices need {len(tasks)} ranks, but MPI sees {transport.comm.size}"
-        )
-    with _ending_the_job_on_failure():
-        transport.agree(Call("job", tuple(range(len(tasks)))))
-        outcome = transport.serve(tasks[transport.rank], costs)
-        return list(pkl5.Intracomm(transport.comm).allgather(outcome))
+    transport.require_size(len(tasks))  # All ranks raise this, so it needs no abort.
+    with _aborting_on_failure(transport):
+        return transport.share(transport.serve(tasks[transport.rank], costs))
 
 
 def on_first_rank(function: Callable[[], T]) -> T:
     """Calls `function` on rank 0, and returns its result or raises its error on every rank."""
     transport = _transport()
-    outcome: T | ShardplanError | None = None
-    with _ending_the_job_on_failure():
+    with _aborting_on_failure(transport):
         try:
-            outcome = function() if transport.rank == 0 else None
+            own: Any = function() if transport.rank == 0 else None
         except ShardplanError as error:
-            outcome = error
-        transport.agree(Call("once", tuple(range(transport.comm.size))))
-        shared: T | ShardplanError = pkl5.Intracomm(transport.comm).bcast(outcome)
-    if isinstance(shared, ShardplanError):
-        raise shared
-    return shared
+            own = error
+        outcome: T = transport.share(own)[0]
+    if isinstance(outcome, ShardplanError):
+        raise outcome
+    return outcome
 
 
 @cache
@@ -51,19 +43,18 @@ def _transport() -> MpiTransport:
 
     @atexit.register
     def leave() -> None:
-        if not MPI.Is_finalized():
-            with _ending_the_job_on_failure():
-                transport.finish()
+        with _aborting_on_failure(transport):
+            transport.leave()
 
     return transport
 
 
 @contextmanager
-def _ending_the_job_on_failure() -> Iterator[None]:
+def _aborting_on_failure(transport: MpiTransport) -> Iterator[None]:
     """An exception would end only this rank, and leave the others waiting."""
     try:
         yield
     except BaseException as error:
-        named = failure(MPI.COMM_WORLD.rank, error)
+        named = failure(transport.rank, error)
         print(f"error: {named}", file=sys.stderr, flush=True)
-        MPI.COMM_WORLD.Abort(2 if isinstance(named, InputError) else 1)
+        transport.abort(2 if isinstance(named, InputError) else 1)

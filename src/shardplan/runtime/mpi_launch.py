@@ -8,7 +8,6 @@ import fcntl
 import multiprocessing
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -34,7 +33,7 @@ _GRACE_SECONDS = 5
 
 def launch(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
     """Runs each task on a rank of its own. What the ranks print goes to standard error."""
-    with tempfile.TemporaryDirectory(prefix="shardplan-") as name:
+    with tempfile.TemporaryDirectory(prefix="shardplan-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         for rank, task in enumerate(tasks):
             try:
@@ -53,11 +52,11 @@ def launch(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
 
 
 def _run_mpiexec(folder: Path, num_ranks: int) -> int:
-    command = [find_mpiexec(), "-n", str(num_ranks), sys.executable, "-P", "-m", __name__, folder]
+    rank = [sys.executable, "-P", "-m", __name__, str(folder)]
     with (folder / _LOCK).open("w") as lock, (folder / _LOG).open("w") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The ranks end when it is released, however that comes.
         mpiexec = subprocess.Popen(
-            command,
+            [find_mpiexec(), "-n", str(num_ranks), *rank],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -78,13 +77,13 @@ def _run_mpiexec(folder: Path, num_ranks: int) -> int:
 
 def _watch(folder: Path, rank: int) -> NoReturn:
     worker = multiprocessing.get_context("fork").Process(target=_work, args=(folder, rank))
-    worker.start()
     with (folder / _LOCK).open() as lock:
+        worker.start()
         _after(lambda: fcntl.flock(lock, fcntl.LOCK_SH), worker.kill)
         worker.join()
     status = worker.exitcode or 0
     if status < 0:
-        _fail(folder, ShardplanError(f"rank {rank} was killed by {signal.Signals(-status).name}"))
+        _fail(folder, ShardplanError(f"rank {rank} was killed by signal {-status}"))
     if not (folder / f"{rank}.result").exists():
         _fail(folder, failure(rank, SystemExit(status)))
     os._exit(0)
@@ -94,11 +93,12 @@ def _work(folder: Path, rank: int) -> None:
     if watcher := multiprocessing.parent_process():
         _after(watcher.join, lambda: _fail(folder, ShardplanError(f"rank {rank} was killed")))
     try:
-        from shardplan.runtime.mpi_transport import MPI, MpiTransport
+        from shardplan.runtime.mpi_transport import MpiTransport
 
         task, costs = _load(folder / f"{rank}.task")
-        _store(folder / f"{rank}.result", MpiTransport().serve(task, costs))
-        MPI.Finalize()
+        transport = MpiTransport()
+        _store(folder / f"{rank}.result", transport.serve(task, costs))
+        transport.finalize()
     except BaseException as error:
         named = failure(rank, error)
         named.add_note(traceback.format_exc())

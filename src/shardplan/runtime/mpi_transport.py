@@ -4,31 +4,42 @@ Schedules run over point-to-point messages of raw bytes, and numpy reduces. MPI'
 lack bfloat16, fp8 and avg, and leave different results on different ranks after a NaN.
 """
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, NoReturn
 
 import numpy as np
-from mpi4py import MPI
 
 from shardplan.model.collective_cost import CostModel
+from shardplan.model.errors import InputError
 from shardplan.model.schedules import Round, Schedule
 from shardplan.runtime.backend import T, Task, world
+from shardplan.runtime.mpi_environment import missing
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.transport import Blocks, Call, Receives, Sends, Spec, landings, require_same
 from shardplan.runtime.usage import Meter, Usage
 
+try:
+    from mpi4py import MPI
+    from mpi4py.util import pkl5
+except (ImportError, RuntimeError) as error:
+    raise missing("an MPI library that mpi4py can load") from error
+
 _HEADER, _DATA = 0, 1
 _MAX_MESSAGE_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
 _SPIN_SECONDS = 2e-3
+
+_transfers = lru_cache(maxsize=4096)(Round.transfers)
 
 
 class MpiTransport:
     """Sub-groups need no MPI communicator: messages between two ranks arrive in order."""
 
     def __init__(self) -> None:
-        self.comm = MPI.COMM_WORLD.Dup()
-        self.rank = self.comm.rank
+        self._comm = MPI.COMM_WORLD.Dup()
+        self.rank, self.size = self._comm.rank, self._comm.size
         self._meter = Meter()
         self._staging: Array = np.empty(0, np.uint8)
 
@@ -38,26 +49,41 @@ class MpiTransport:
 
     def serve(self, task: Task[T], costs: CostModel) -> tuple[T, Usage]:
         """Runs this rank's part of a job, and waits until all ranks have ended theirs."""
+        self.require_size(len(costs.cluster))
+        self._agree(Call("job", tuple(range(self.size))))
         self._meter = Meter()
         result = task(world(self.rank, costs, self, self._meter))
-        self.finish()
+        self._finish()
         return result, self._meter.usage
 
-    def finish(self) -> None:
-        """Tells every rank that this one makes no further call, so that none waits for it."""
-        peers = range(self.comm.size)
-        for peer, call in self._swap(dict.fromkeys(peers), peers):
-            if call is not None:
-                require_same(peer, call, self.rank, None)
+    def require_size(self, num_devices: int) -> None:
+        if num_devices != self.size:
+            raise InputError(f"{num_devices} devices need as many ranks, but MPI sees {self.size}")
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value."""
+        self._agree(Call("share", tuple(range(self.size))))
+        return list(pkl5.Intracomm(self._comm).allgather(value))
+
+    def leave(self) -> None:
+        """Call before the process ends. A user's script may have finalised MPI already."""
+        if not MPI.Is_finalized():
+            self._finish()
+
+    def finalize(self) -> None:
+        MPI.Finalize()
+
+    def abort(self, status: int) -> NoReturn:
+        MPI.COMM_WORLD.Abort(status)
 
     def run(self, call: Call, rounds: Schedule, blocks: Blocks) -> None:
-        self.agree(call)
+        self._agree(call)
         with np.errstate(all="ignore"):
             for round_ in rounds:
                 self._follow(call, round_, blocks)
 
     def exchange(self, call: Call, sends: Sends, receives: Receives) -> list[Array]:
-        self.agree(call)
+        self._agree(call)
         group = call.group
         specs: dict[int, list[Spec]] = {peer: [] for peer in group}
         for peer, array in sends:
@@ -75,7 +101,7 @@ class MpiTransport:
                 out[...] = array
         return outs
 
-    def agree(self, call: Call) -> None:
+    def _agree(self, call: Call) -> None:
         """Compares calls with the ranks 1, 2, 4, ... places back: none goes on unless all agree."""
         group, position = call.group, call.group.index(self.rank)
         for bit in range((len(group) - 1).bit_length()):
@@ -83,10 +109,17 @@ class MpiTransport:
             for peer, peer_call in self._swap({ahead: call}, [behind]):
                 require_same(self.rank, call, peer, peer_call)
 
+    def _finish(self) -> None:
+        """Tells every rank that this one makes no further call, so that none waits for it."""
+        peers = range(self.size)
+        for peer, call in self._swap(dict.fromkeys(peers), peers):
+            if call is not None:
+                require_same(peer, call, self.rank, None)
+
     def _follow(self, call: Call, round_: Round, blocks: Blocks) -> None:
         group, position = call.group, call.group.index(self.rank)
         sends, incoming = [], []
-        for source, target, start, stop in round_.transfers(position):
+        for source, target, start, stop in _transfers(round_, position):
             if source == position:
                 sends.append((group[target], blocks.read(start, stop)))
             else:
@@ -112,7 +145,7 @@ class MpiTransport:
         return arrays
 
     def _move(self, sends: Sends, receives: Sends) -> None:
-        requests = [*_post(self.comm.Irecv, receives), *_post(self.comm.Isend, sends)]
+        requests = [*_post(self._comm.Irecv, receives), *_post(self._comm.Isend, sends)]
         MPI.Request.Waitall(requests)
         for peer, array in sends:
             if peer != self.rank:
@@ -122,11 +155,12 @@ class MpiTransport:
         self, headers: Mapping[int, Any], sources: Iterable[int]
     ) -> Iterator[tuple[int, Any]]:
         """Sends each rank its header, and yields the next header of each of `sources`."""
-        requests = [self.comm.isend(header, peer, _HEADER) for peer, header in headers.items()]
+        requests = [self._comm.isend(header, peer, _HEADER) for peer, header in headers.items()]
         for source in sources:
             start = time.monotonic()
-            while not (message := self.comm.improbe(source, _HEADER)):
-                if time.monotonic() - start > _SPIN_SECONDS:  # Leave the core to those at work.
+            while not (message := self._comm.improbe(source, _HEADER)):
+                os.sched_yield()  # Leave the core to the ranks that are still at work.
+                if time.monotonic() - start > _SPIN_SECONDS:
                     time.sleep(_SPIN_SECONDS / 10)
             yield source, message.recv()
         MPI.Request.Waitall(requests)

@@ -1,9 +1,10 @@
 """NCCL's dtypes and reduction operators, in numpy."""
 
 from enum import auto
+from functools import cache
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,12 +13,10 @@ from shardplan.model.errors import InputError, some_of, unknown_name
 
 Array = NDArray[Any]
 
-_TYPES = (
-    *(np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64),
-    *(np.float16, np.float32, np.float64),
-    *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+DTYPES = (
+    *("int8", "uint8", "int32", "uint32", "int64", "uint64"),
+    *("float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
 )
-DTYPES: dict[str, np.dtype[Any]] = {np.dtype(kind).name: np.dtype(kind) for kind in _TYPES}
 _NCCL_NAMES = {
     "half": "float16",
     "float": "float32",
@@ -27,12 +26,20 @@ _NCCL_NAMES = {
 }
 
 
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Cached, since numpy takes microseconds over it and every call needs it."""
+    return str(dtype)
+
+
 def parse_dtype(name: str) -> np.dtype[Any]:
     """One of NCCL's dtypes, by numpy's name or by nccl-tests'."""
     name = _NCCL_NAMES.get(name.lower(), name.lower())
     if name not in DTYPES:
         raise InputError(unknown_name("dtype", name, DTYPES))
-    return DTYPES[name]
+    if name not in np.sctypeDict:  # Every MPI rank would otherwise pay for this slow import.
+        import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 class Operator(Choice):
@@ -50,7 +57,7 @@ class Operator(Choice):
 
     def prepare(self, array: Array, num_ranks: int, scalar: float | None) -> Array:
         """What a rank contributes. A float average scales first, so that it cannot overflow."""
-        if array.dtype not in DTYPES.values():
+        if dtype_name(array.dtype) not in DTYPES:
             raise InputError(f"cannot reduce {array.dtype}; use one of: {some_of(DTYPES, 12)}")
         if (scalar is None) == (self is Operator.PREMULSUM):
             raise InputError("premulsum needs a scalar, and the other operators take none")

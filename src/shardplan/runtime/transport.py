@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardplan.model.collectives import Algorithm, Group
+from shardplan.model.collectives import Group
 from shardplan.model.errors import InputError, ShardplanError, some_of
 from shardplan.model.schedules import Schedule
-from shardplan.runtime.reductions import Array
+from shardplan.runtime.reductions import Array, dtype_name
 
 Sends = Sequence[tuple[int, Array]]
 """Arrays, each with the rank that it goes to."""
@@ -36,7 +36,7 @@ class Call:
     name: str
     group: Group
     terms: str = ""
-    algorithm: Algorithm | None = None
+    algorithm: str = ""
     groups: tuple[Group, ...] = field(default=(), compare=False)
     size: int = field(default=0, compare=False)
 
@@ -56,7 +56,7 @@ class Spec(NamedTuple):
         return cls(array.shape, array.dtype)
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{dtype_name(self.dtype)}{list(self.shape)}"
 
 
 class Blocks:
