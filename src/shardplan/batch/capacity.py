@@ -4,10 +4,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from shardplan.model.errors import InputError
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import PlacementProblem
+from shardplan.model.reshard.evaluate import tile_bytes
+from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.result import Result
+from shardplan.model.sharding.problem import ShardingProblem
 
 
 def memory_share(memory: object) -> float | None:
@@ -27,4 +32,18 @@ def _whole_graph(problem: PlacementProblem) -> int:
     return peak_memory(problem, list(range(problem.num_nodes)))
 
 
-_FULL_MEMORY: dict[str, Callable[[Any], int]] = {"placement": _whole_graph}
+def _larger_tile(problem: ReshardProblem) -> int:
+    return max(int(tile_bytes(problem, end).max()) for end in (problem.source, problem.target))
+
+
+def _largest_strategies(problem: ShardingProblem) -> int:
+    usages = np.where(problem.allowed, problem.usages, 0)
+    largest = np.maximum.reduceat(usages, problem.starts[:-1])
+    return int(problem.timeline.profile(largest).max(initial=0))
+
+
+_FULL_MEMORY: dict[str, Callable[[Any], int]] = {
+    "placement": _whole_graph,
+    "reshard": _larger_tile,
+    "sharding": _largest_strategies,
+}

@@ -2,14 +2,14 @@
 
 import glob
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from shardplan.batch.runs import File, Generated, Input
 from shardplan.batch.schema import GeneratorSchema, InputSchema
-from shardplan.formats.files import read_json, reading, sha256
+from shardplan.formats.files import read_json, reading
 from shardplan.model.errors import InputError
 
 _DATA = "{data}/"
@@ -22,6 +22,7 @@ class Folders:
 
     suite: Path
     data: Path | None
+    _hashed: dict[Path, File] = field(default_factory=dict)
 
     def split(self, path: str) -> tuple[Path, str]:
         if not path.startswith(_DATA):
@@ -40,12 +41,16 @@ class Folders:
             raise InputError(f"no file matches {rest!r} in {folder}")
         return found
 
-    def find_file(self, value: Any) -> Any:
-        """An option's value, as a `File` if it is a file's name."""
+    def find_files(self, value: Any) -> Any:
+        """An option's value, with a `File` in place of each file's name."""
+        if isinstance(value, list):
+            return [self.find_files(item) for item in value]
         if not isinstance(value, str) or not value.lower().endswith(_FILE_SUFFIXES):
             return value
         path = Path(*self.split(value))
-        return File(path, sha256(path))
+        if path not in self._hashed:
+            self._hashed[path] = File.at(path)
+        return self._hashed[path]
 
 
 def read_inputs(entry: InputSchema, folders: Folders) -> Iterator[Input]:
@@ -56,7 +61,7 @@ def read_inputs(entry: InputSchema, folders: Folders) -> Iterator[Input]:
     elif entry.cases:
         inputs = (case for name, path in files.items() for case in _cases(name, path))
     else:
-        inputs = (Input(name, File(path, sha256(path))) for name, path in files.items())
+        inputs = (Input(name, File.at(path)) for name, path in files.items())
     is_single = len(files) == 1 and not entry.cases
     for input in inputs:
         name = input.name

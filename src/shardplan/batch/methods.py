@@ -9,7 +9,6 @@ from typing import Any
 
 from shardplan.batch.runs import File, Method
 from shardplan.batch.schema import MethodSchema
-from shardplan.formats.files import sha256
 from shardplan.model.errors import InputError
 
 
@@ -40,4 +39,4 @@ def _sources(name: str, function: Callable[..., Any]) -> tuple[File, ...]:
     named = name.partition(":")[0] if ":" in name else name.rpartition(".")[0]
     modules = (sys.modules.get(named), inspect.getmodule(function))
     paths = dict.fromkeys(Path(file) for m in modules if (file := getattr(m, "__file__", None)))
-    return tuple(File(path.absolute(), sha256(path)) for path in paths)
+    return tuple(File.at(path) for path in paths)

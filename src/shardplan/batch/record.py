@@ -1,7 +1,7 @@
 """What is kept of one run."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -45,6 +45,7 @@ class Record(Schema):
     finished: str | None = None
     plan: str | None = None
     baselines: dict[str, Cost | None] = Field(default_factory=dict)
+    details: dict[str, Any] = Field(default_factory=dict)
     history: list[Progress] = Field(default_factory=list)
     log: str = ""
 

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardplan.formats.files import sha256
+
 OPTION_PREFIX = "option_"
 """Keeps the column of the option `objective` apart from that of the result."""
 
@@ -17,6 +19,10 @@ class File(NamedTuple):
 
     path: Path
     sha256: str
+
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        return cls(path.absolute(), sha256(path))
 
 
 class Generated(NamedTuple):
@@ -100,4 +106,6 @@ def _by_content(value: Any) -> Any:
 def _cell(value: Any) -> Any:
     if isinstance(value, File):
         return value.path.name
+    if isinstance(value, list):
+        value = [item.path.name if isinstance(item, File) else item for item in value]
     return json.dumps(value) if isinstance(value, dict | list) else value

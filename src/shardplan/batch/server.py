@@ -3,6 +3,7 @@
 It ends, with its child, as soon as the other end of its connection closes.
 """
 
+import gc
 import multiprocessing
 import os
 import platform
@@ -37,6 +38,7 @@ def serve(client: Connection) -> None:
         while True:
             task = client.recv()
             COMMANDS[task.run.command].load()
+            gc.freeze()  # Or each child's first collection would copy all the imported pages.
             client.send(_supervise(task, client))
 
 

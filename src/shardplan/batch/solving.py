@@ -59,6 +59,8 @@ def _solve(run: Run) -> tuple[AnyResult, int | None]:
 def _argument(value: Any) -> Any:
     if isinstance(value, Generated):
         return generate_graph(**value._asdict())
+    if isinstance(value, list):
+        return [_argument(item) for item in value]
     return value.path if isinstance(value, File) else value
 
 
@@ -76,6 +78,7 @@ def _record(task: Task, result: AnyResult, capacity: int | None) -> Record:
         reason=result.reason,
         notes="; ".join(result.notes) or None,
         baselines=dict(result.baselines),
+        details=dict(result.details),
         history=list(result.history),
     )
     if result.evaluation:

@@ -1,11 +1,11 @@
 """A suite file, expanded into its runs."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -50,25 +50,20 @@ def read_suite(path: Path, data: Path | None = None) -> Suite:
         methods = [read_method(entry) for entry in schema.methods]
         _refuse_repeats("methods", (method.label for method in methods))
         runs = list(islice(_expand(schema, methods, folders), MAX_RUNS + 1))
-        if len(runs) > MAX_RUNS:
-            raise InputError(f"the suite has more than the limit of {MAX_RUNS:,} runs")
+        _check_size(len(runs))
         firsts = (run for run in runs if run.method is methods[0] and run.seed == schema.seeds[0])
         _refuse_repeats("inputs", (run.description["instance"] for run in firsts))
     return Suite(path, runs, schema.limits)
 
 
 def _expand(schema: SuiteSchema, methods: list[Method], folders: Folders) -> Iterator[Run]:
-    find_file = cache(folders.find_file)
     for entry in schema.inputs:
         _check_entry(entry, schema.command)
         for input in read_inputs(entry, folders):
-            for setting in _settings(schema, entry):
-                for method, seed in product(methods, schema.seeds):
-                    given = schema.options | entry.options | setting | dict(method.options)
-                    options = {
-                        name: find_file(value) if isinstance(value, str) else value
-                        for name, value in sorted(given.items())
-                    }
+            for setting, method in product(_settings(schema, entry), methods):
+                given = schema.options | entry.options | setting | dict(method.options)
+                options = {name: folders.find_files(given[name]) for name in sorted(given)}
+                for seed in schema.seeds:
                     yield Run(schema.command, input, setting, method, options, seed)
 
 
@@ -76,7 +71,13 @@ def _settings(schema: SuiteSchema, entry: InputSchema) -> Iterator[dict[str, Any
     """The points of the grid. An input's own options and grid replace the suite's."""
     grid = {name: axis for name, axis in schema.grid.items() if name not in entry.options}
     grid |= entry.grid
+    _check_size(math.prod(map(len, grid.values())))
     return (dict(zip(grid, point, strict=True)) for point in product(*grid.values()))
+
+
+def _check_size(num_runs: int) -> None:
+    if num_runs > MAX_RUNS:
+        raise InputError(f"the suite has more than the limit of {MAX_RUNS:,} runs")
 
 
 def _check_entry(entry: InputSchema, command: str) -> None:

@@ -26,7 +26,7 @@ _SCALARS: dict[type, tuple[str, tuple[type, ...]]] = {
 
 def vet(runs: list[Run]) -> None:
     command = COMMANDS[runs[0].command]
-    _check_methods(command, {run.method.name for run in runs if not run.method.sources})
+    _check_methods(command, (run for run in runs if not run.method.sources))
     hints = get_type_hints(command.load()) | get_type_hints(SolveOptions)
     known = sorted(hints.keys() - _SET_ELSEWHERE.keys() - _PYTHON_ONLY)
     options = {repr(option): option for run in runs for option in run.options.items()}
@@ -42,15 +42,16 @@ def vet(runs: list[Run]) -> None:
             raise InputError(f"option {name}: {error}") from error
 
 
-def _check_methods(command: Command, names: Iterable[str]) -> None:
+def _check_methods(command: Command, runs: Iterable[Run]) -> None:
     known: dict[str, Any] = {}
     for kind in command.kinds:
         with suppress(ModuleNotFoundError):
             planner = kind_of(kind).planner
             known |= {**planner.strategies, **planner.heuristics}
-    for name in names:
-        if name not in known:
-            raise InputError(unknown_name("method", name, known))
+    for run in runs:
+        scores_a_split = run.method.name == "start" and "start" in run.options
+        if run.method.name not in known and not scores_a_split:
+            raise InputError(unknown_name("method", run.method.name, known))
 
 
 def _check_type(value: Any, hint: Any) -> None:

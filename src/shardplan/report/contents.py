@@ -72,6 +72,7 @@ def _of_plan(result: AnyResult) -> Contents:
     violations = result.evaluation.violations if result.evaluation else ()
     plots = {
         "graph": plan_plots.plot_graph,
+        "tiles": plan_plots.plot_tiles,
         "timeline": plan_plots.plot_timeline,
         "memory": plan_plots.plot_memory,
         "memory-profile": plan_plots.plot_memory_profile,

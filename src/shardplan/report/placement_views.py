@@ -25,12 +25,11 @@ def graph(problem: PlacementProblem, placement: Placement) -> GraphView:
 
 
 def memory(problem: PlacementProblem, placement: Placement) -> MemoryView:
-    names = problem.cluster.names
-    profiles = {
-        name: np.max([memory_profile(problem, work, nodes) for work in problem.workloads], axis=0)
-        for name, nodes in zip(names, nodes_by_device(problem, placement), strict=True)
-    }
-    return MemoryView("node", profiles, dict(zip(names, problem.capacities, strict=True)))
+    profiles = (
+        np.max([memory_profile(problem, work, nodes) for work in problem.workloads], axis=0)
+        for nodes in nodes_by_device(problem, placement)
+    )
+    return MemoryView.of("node", problem.cluster, profiles)
 
 
 def timeline(problem: PlacementProblem, placement: Placement) -> TimelineView:

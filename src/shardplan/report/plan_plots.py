@@ -28,6 +28,7 @@ from shardplan.report.figures import (
     legend,
 )
 from shardplan.report.graph_drawing import draw_graph
+from shardplan.report.tile_drawing import draw_tiles
 from shardplan.report.views import MemoryView, Span, TimelineView
 
 _RESOLUTION = 1000
@@ -39,6 +40,11 @@ _MOST_PROFILES = 10
 def plot_graph(plan: AnyResult | StrPath, ax: Axes | None = None) -> Axes:
     """The graph with a lane and colour per device. Over 60 nodes, neighbours are merged."""
     return draw_graph(_view(plan, "graph"), ax)
+
+
+def plot_tiles(plan: AnyResult | StrPath, ax: Axes | None = None) -> Axes:
+    """A reshard's array before and after each step, coloured by the devices that hold it."""
+    return draw_tiles(_view(plan, "tiles"), ax)
 
 
 def plot_memory(plan: AnyResult | StrPath, ax: Axes | None = None) -> Axes:
@@ -69,7 +75,7 @@ def plot_memory_profile(plan: AnyResult | StrPath, ax: Axes | None = None) -> Ax
     for name in sorted(fullest, key=names.index):
         profile, ink = view.profiles[name], colour(names.index(name))
         starts = np.arange(0, len(profile), -(-len(profile) // _PROFILE_STEPS))
-        peaks, edges = np.maximum.reduceat(profile, starts), [*starts, len(profile)]
+        peaks, edges = np.maximum.reduceat(profile, starts), np.append(starts, len(profile)) - 0.5
         lines[name] = ax.stairs(peaks, edges, baseline=None, color=ink, linewidth=1.5)
     near = {size for name in fullest if (size := view.capacities[name]) and size < 3 * highest}
     for size in near:
@@ -124,6 +130,8 @@ def _view(plan: AnyResult | StrPath, name: str) -> Any:
     result = _result(plan)
     if result.plan is None:
         raise NothingToPlotError(f"there is no plan: {result.reason}")
+    if result.evaluation and result.evaluation.violations and not result.evaluation.memory:
+        raise NothingToPlotError(f"the plan cannot run: {result.evaluation.violations[0]}")
     module = import_module(f"shardplan.report.{result.planner.replace('-', '_')}_views")
     if (make := getattr(module.VIEWS, name)) is None:
         raise NothingToPlotError(f"a {result.planner} plan has no {name}")

@@ -1,9 +1,12 @@
 """What the plots of a plan draw. Each kind of plan describes itself in these terms."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
+
+from shardplan.model.cluster import Cluster
+from shardplan.model.reshard.boxes import Box, Shape
 
 
 class Flow(NamedTuple):
@@ -31,6 +34,11 @@ class MemoryView(NamedTuple):
     profiles: Mapping[str, NDArray[Any]]
     capacities: Mapping[str, int | None]
 
+    @classmethod
+    def of(cls, step_name: str, cluster: Cluster, profiles: Iterable[NDArray[Any]]) -> "MemoryView":
+        capacities = {device.name: device.capacity for device in cluster.devices}
+        return cls(step_name, dict(zip(cluster.names, profiles, strict=True)), capacities)
+
 
 class Span(NamedTuple):
     lane: int
@@ -48,9 +56,22 @@ class TimelineView(NamedTuple):
     unit: str = "s"
 
 
+class Tiles(NamedTuple):
+    """The lines above one panel, and each device's tile."""
+
+    caption: Sequence[str]
+    boxes: Mapping[int, Box]
+
+
+class TilesView(NamedTuple):
+    shape: Shape
+    panels: Sequence[Tiles]
+
+
 class Views(NamedTuple):
     """Functions of a problem and its plan, for the views that a kind of plan has."""
 
     memory: Callable[[Any, Any], MemoryView]
     graph: Callable[[Any, Any], GraphView] | None = None
     timeline: Callable[[Any, Any], TimelineView] | None = None
+    tiles: Callable[[Any, Any], TilesView] | None = None

@@ -1,0 +1,39 @@
+"""A reshard's memory, timeline and tiles."""
+
+import numpy as np
+
+from shardplan.model.reshard.evaluate import step_costs, tile_bytes
+from shardplan.model.reshard.layout import Layout
+from shardplan.model.reshard.problem import ReshardProblem
+from shardplan.model.reshard.steps import Steps
+from shardplan.report.views import MemoryView, Span, Tiles, TilesView, TimelineView, Views
+
+
+def memory(problem: ReshardProblem, steps: Steps) -> MemoryView:
+    during = (cost.memory for cost in step_costs(problem, steps))
+    by_device = np.transpose([tile_bytes(problem, problem.source), *during])
+    return MemoryView.of("step (0 is the source)", problem.cluster, by_device)
+
+
+def timeline(problem: ReshardProblem, steps: Steps) -> TimelineView:
+    times = np.cumsum([0, *(cost.seconds for cost in step_costs(problem, steps))])
+    spans = [Span(lane, times[lane], times[lane + 1]) for lane in range(len(steps))]
+    return TimelineView("Predicted timeline", _step_names(steps), spans)
+
+
+def tiles(problem: ReshardProblem, steps: Steps) -> TilesView:
+    def panel(name: str, layout: Layout) -> Tiles:
+        return Tiles((name, str(layout), str(layout.mesh)), layout.tiles(problem.shape))
+
+    layouts = (problem.source, *(step.layout for step in steps))
+    return TilesView(problem.shape, list(map(panel, ("source", *_step_names(steps)), layouts)))
+
+
+def _step_names(steps: Steps) -> list[str]:
+    return [
+        f"{number}. {step.kind}" + (f" in {step.rounds} rounds" if step.rounds > 1 else "")
+        for number, step in enumerate(steps, start=1)
+    ]
+
+
+VIEWS = Views(memory, timeline=timeline, tiles=tiles)
