@@ -1,6 +1,7 @@
 """The one judge of a reshard plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 
@@ -20,9 +21,9 @@ def evaluate(problem: ReshardProblem, steps: Steps) -> Evaluation:
     for reason in faults(problem, steps):
         return Evaluation(0, (reason,))
     costs = step_costs(problem, steps)
-    memory = np.max([tile_bytes(problem, problem.source), *(c.memory for c in costs)], axis=0)
+    memory = np.maximum(tile_bytes(problem, problem.source), peak_memory(problem, costs))
     return Evaluation(
-        sum(objective_value(problem, cost) for cost in costs),
+        total_cost(problem, costs),
         tuple(overflows(problem.cluster, memory)),
         dict(zip(problem.cluster.names, memory.tolist(), strict=True)),
     )
@@ -40,15 +41,23 @@ def faults(problem: ReshardProblem, steps: Steps) -> Iterator[str]:
         yield f"it ends in {last} on the mesh {last.mesh}, which is not the target"
 
 
-def step_costs(problem: ReshardProblem, steps: Steps) -> list[StepCost]:
+def step_costs(
+    problem: ReshardProblem, steps: Steps, start: Layout | None = None
+) -> list[StepCost]:
     return [
         step_cost(problem.costs, problem.shape, problem.itemsize, before, step)
-        for before, step in with_inputs(problem.source, steps)
+        for before, step in with_inputs(start or problem.source, steps)
     ]
 
 
-def objective_value(problem: ReshardProblem, cost: StepCost) -> float:
-    return cost.seconds if problem.objective is Objective.TIME else int(cost.received.max())
+def total_cost(problem: ReshardProblem, costs: Iterable[StepCost]) -> float:
+    if problem.objective is Objective.TIME:
+        return sum(cost.seconds for cost in costs)
+    return sum(int(cost.received.max()) for cost in costs)
+
+
+def peak_memory(problem: ReshardProblem, costs: Iterable[StepCost]) -> Ints:
+    return reduce(np.maximum, (cost.memory for cost in costs), np.zeros_like(problem.capacities))
 
 
 def tile_bytes(problem: ReshardProblem, layout: Layout) -> Ints:

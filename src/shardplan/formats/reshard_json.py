@@ -1,18 +1,21 @@
-"""Layouts, steps and one-array reshard problems as plain data."""
+"""One-array reshard problems, their steps and their transfers as plain data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, RootModel
+from pydantic import BeforeValidator, Field, RootModel
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
 from shardplan.formats.schema import Schema, validate
+from shardplan.formats.shardings import LayoutSchema, as_layout, encode_layout, parse_shape
 from shardplan.model.cluster import Cluster, uniform_cluster
 from shardplan.model.errors import InputError
-from shardplan.model.reshard.layout import Layout, Mesh
+from shardplan.model.reshard.boxes import Shape
+from shardplan.model.reshard.layout import Layout
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import Step, StepKind, Steps
+from shardplan.model.reshard.transfers import Exchange
 
 _ANNOTATIONS = frozenset(
     {"id", "note", "url", "symptom", "planner_must", "assumed", "even", "floor_bytes", "outcome"}
@@ -22,23 +25,16 @@ _ANNOTATION_PREFIXES = ("xla_", "source_", "target_", "intermediate")
 """With `_ANNOTATIONS`, the keys under which benchmark cases record results. They are not read."""
 
 
-def _listed(entry: Any) -> Any:
-    return [] if entry is None else [entry] if isinstance(entry, str) else entry
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype that is given as text, a numpy dtype or a scalar type."""
+    name = getattr(dtype, "__name__", dtype)
+    return str(name).strip().lower().rpartition(".")[2]
 
 
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Dtype = Annotated[str, BeforeValidator(lambda name: str(name).strip().lower())]
-
-
-class LayoutSchema(Schema):
-    mesh: dict[str, PositiveInt]
-    devices: list[NonNegativeInt] | None = None
-    spec: list[Names] = Field(default_factory=list)
-    partial: Names = Field(default_factory=list)
-    nested: bool = False
-
-    def layout(self) -> Layout:
-        return Layout(Mesh(self.mesh, self.devices), self.spec, self.partial, self.nested)
+Sizes = Annotated[
+    list[Annotated[int | str, Field(union_mode="left_to_right")]], BeforeValidator(parse_shape)
+]
+Dtype = Annotated[str, BeforeValidator(dtype_name)]
 
 
 class StepSchema(Schema):
@@ -51,10 +47,10 @@ class StepSchema(Schema):
 
 
 class ProblemSchema(Schema):
-    shape: list[NonNegativeInt]
+    shape: Sizes
     dtype: Dtype = "float32"
-    source: LayoutSchema
-    target: LayoutSchema
+    source: Any
+    target: Any
     cluster: ClusterSchema | None = None
     objective: Annotated[Objective, BeforeValidator(Objective)] = Objective.TIME
     collectives_only: bool = False
@@ -67,19 +63,6 @@ def located(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
-
-
-def encode_layout(layout: Layout) -> dict[str, Any]:
-    document = {
-        "mesh": dict(layout.mesh.shape),
-        "devices": list(layout.mesh.devices),
-        "spec": [list(axes) for axes in layout.spec],
-    }
-    return document | _given(partial=list(layout.partial), nested=layout.nested)
-
-
-def decode_layout(document: Any) -> Layout:
-    return validate(LayoutSchema, document).layout()
 
 
 def encode_steps(steps: Steps) -> list[dict[str, Any]]:
@@ -117,7 +100,9 @@ def encode_problem(problem: ReshardProblem) -> dict[str, Any]:
     }
 
 
-def decode_problem(document: Any, cluster: Cluster | None = None) -> ReshardProblem:
+def decode_problem(
+    document: Any, cluster: Cluster | None = None, dims: Mapping[str, int] | None = None
+) -> ReshardProblem:
     """`cluster` replaces the document's own. With neither, all links are alike."""
     if isinstance(document, list):
         raise InputError(f"expected one problem, not a list of {len(document)}")
@@ -125,15 +110,38 @@ def decode_problem(document: Any, cluster: Cluster | None = None) -> ReshardProb
         document = {key: value for key, value in document.items() if not _is_annotation(key)}
     schema = validate(ProblemSchema, document)
     with located("source"):
-        source = schema.source.layout()
+        source = as_layout(schema.source)
     with located("target"):
-        target = schema.target.layout()
+        target = as_layout(schema.target)
     if cluster is None:
         cluster = build_cluster(schema.cluster) if schema.cluster else cluster_for(source, target)
-    shape, objective = tuple(schema.shape), schema.objective
+    shape, objective = sized(schema.shape, dims or {}), schema.objective
     return ReshardProblem(
         shape, schema.dtype, source, target, cluster, objective, schema.collectives_only
     )
+
+
+def encode_exchanges(exchanges: Iterable[Exchange]) -> dict[str, Any]:
+    """The `transfers` export format."""
+    steps = [
+        {
+            "kind": kind.value,
+            "transfers": [{"from": a, "to": b, "box": box} for a, b, box in transfers],
+            "holds": {str(device): boxes for device, boxes in holds.items()},
+        }
+        for kind, transfers, holds in exchanges
+    ]
+    return {"steps": steps}
+
+
+def sized(shape: Iterable[int | str], dims: Mapping[str, int]) -> Shape:
+    try:
+        return tuple(dims[size] if isinstance(size, str) else size for size in shape)
+    except KeyError as error:
+        name = error.args[0]
+        raise InputError(
+            f"shape: {name!r} is no whole number; if it is a name, give --dim {name}=N"
+        ) from None
 
 
 def cluster_for(*layouts: Layout) -> Cluster:

@@ -1,0 +1,111 @@
+"""Best-first search through the space of plans."""
+
+import math
+from dataclasses import replace
+from heapq import heappop, heappush
+from itertools import count
+from time import monotonic
+
+from shardplan.heuristics.reshard.space import GOAL, START, Edge, Lead, Node, Space
+from shardplan.model.reshard.problem import Objective, ReshardProblem
+from shardplan.model.reshard.rules import equivalent
+from shardplan.model.reshard.steps import Steps
+from shardplan.model.result import Limits
+
+_CHEAPER = 1 - 1e-9
+"""Sums of seconds differ by rounding alone, which is no reason to search on."""
+
+
+class Explorer:
+    """A* that prices a lead only once its lower bound is the least of all that are open.
+
+    Attributes
+    ----------
+    ceiling
+        Only plans below this cost are of interest. Each plan lowers it, unless `exhaustive`.
+    edges
+        The priced edges that might lie on such a plan, memory aside.
+    """
+
+    def __init__(self, space: Space, ceiling: float = math.inf, exhaustive: bool = False) -> None:
+        self.space, self.ceiling, self._exhaustive = space, ceiling, exhaustive
+        self.edges: list[Edge] = []
+        self._reached: dict[Node, tuple[float, Edge | None]] = {START: (0, None)}
+        self._open: list[tuple[float, float, int, float, Node, Lead | None]] = []
+        self._order = count()
+        self._push(START, 0, space.estimate(START))
+
+    @property
+    def finished(self) -> bool:
+        return not (self._open and self._promises(self._open[0][0]))
+
+    @property
+    def found(self) -> bool:
+        return GOAL in self._reached
+
+    @property
+    def bound(self) -> float:
+        """No plan costs less. It is infinite when the space has no plan at all."""
+        return self.ceiling if self.finished else self._open[0][0]
+
+    def plan(self) -> Steps | None:
+        """The cheapest plan found so far."""
+        if not self.found:
+            return None
+        steps: Steps = ()
+        node = GOAL
+        while edge := self._reached[node][1]:
+            steps, node = edge.steps() + steps, edge.tail
+        return steps
+
+    def run(self, deadline: float, until_found: bool = False) -> Steps | None:
+        while not (self.finished or monotonic() > deadline or (until_found and self.found)):
+            self._advance()
+        return self.plan()
+
+    def _advance(self) -> None:
+        """Opens the most promising node, or prices the most promising lead."""
+        _, remaining, _, spent, node, lead = heappop(self._open)
+        if spent > self._reached[node][0]:
+            return
+        if lead:
+            for edge in lead.edges():
+                self._follow(edge, spent + edge.cost)
+        else:
+            for lead in self.space.leads(node):
+                self._push(node, spent, max(lead.least, remaining), lead)
+
+    def _follow(self, edge: Edge, spent: float) -> None:
+        remaining = self.space.estimate(edge.head)
+        if not self._promises(spent + remaining):
+            return
+        self.edges.append(edge)
+        if edge.fits and spent < self._reached.get(edge.head, (math.inf,))[0] * _CHEAPER:
+            self._reached[edge.head] = spent, edge
+            if edge.head != GOAL:
+                self._push(edge.head, spent, remaining)
+            elif not self._exhaustive:
+                self.ceiling = spent
+
+    def _push(self, node: Node, spent: float, remaining: float, lead: Lead | None = None) -> None:
+        # Ties go to what is nearest the goal, which tends to have the fewest steps.
+        if self._promises(total := spent + remaining):
+            heappush(self._open, (total, remaining, next(self._order), spent, node, lead))
+
+    def _promises(self, cost: float) -> bool:
+        return cost < self.ceiling * _CHEAPER
+
+
+def shortest_path(problem: ReshardProblem, limits: Limits) -> Steps | None:
+    """The cheapest plan in the space, or the best one found in time."""
+    deadline = monotonic() + limits.time_limit
+    return Explorer(Space(problem)).run(deadline)
+
+
+def greedy(problem: ReshardProblem, limits: Limits) -> Steps | None:
+    """The first plan that fits, from following the fewest bytes. It ignores links and latency."""
+    if equivalent(problem.shape, problem.source, problem.target):
+        return ()
+    deadline = monotonic() + limits.time_limit
+    space = Space(replace(problem, objective=Objective.BYTES), with_baselines=False)
+    return Explorer(space).run(deadline, until_found=True)

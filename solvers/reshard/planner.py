@@ -1,0 +1,89 @@
+"""The methods that reshard one array."""
+
+import math
+from bisect import bisect_left
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from shardplan.heuristics.reshard.baselines import BASELINES
+from shardplan.heuristics.reshard.shortest_path import Explorer, greedy, shortest_path
+from shardplan.heuristics.reshard.space import Space
+from shardplan.model.reshard.bounds import lower_bound, obstacle
+from shardplan.model.reshard.evaluate import evaluate
+from shardplan.model.reshard.problem import Objective, ReshardProblem
+from shardplan.model.reshard.steps import Steps
+from shardplan.model.result import Status
+from shardplan.solvers.driver import Planner
+from shardplan.solvers.exact import solve_exactly
+from shardplan.solvers.reshard.path_model import PathFormulation, ReshardSearch
+
+_SECONDS_BETWEEN_REPORTS = 0.25
+
+
+def _auto(search: ReshardSearch) -> None:
+    """Shortest-path search settles the problem, unless a user's constraint rejects its plan."""
+    explorer = Explorer(Space(search.problem), search.cost)
+    while True:
+        plan = explorer.run(monotonic() + _SECONDS_BETWEEN_REPORTS)
+        if plan is not None:
+            search.offer(plan, "shortest-path")
+        if explorer.bound == math.inf:
+            return _explain_infeasibility(search)
+        search.prove(min(explorer.bound, search.cost))
+        if explorer.finished:
+            return _solve_model(search, "cpsat")
+
+
+def _warm_model(search: ReshardSearch, method: str) -> None:
+    """The search only improves the warm start here, so that the proof is the solver's own."""
+    if search.plan is not None:
+        plan = shortest_path(search.problem, search.share(0.25))
+        search.offer(search.plan if plan is None else plan, "shortest-path")
+    _solve_model(search, method)
+
+
+def _solve_model(search: ReshardSearch, method: str) -> None:
+    solve_exactly(search, PathFormulation, method)
+    if search.status is Status.INFEASIBLE and not search.constraints:
+        _explain_infeasibility(search)
+
+
+def _explain_infeasibility(search: ReshardSearch) -> None:
+    problem = search.problem
+    advice = "; allow sends" if problem.collectives_only else ""
+    search.refute(f"no plan fits in memory{advice}")
+    plenty = 4 * problem.itemsize * math.prod(problem.shape)
+    plan_with = partial(_plan_with_more_memory, problem)
+    if plan_with(plenty) is None:
+        return search.refute(f"collectives alone do not lead to the target{advice}")
+    least = bisect_left(range(plenty), True, key=lambda extra: plan_with(extra) is not None)
+    worst = evaluate(problem, plan_with(least) or ()).violations[0]
+    search.refute(f"no plan fits in memory: in the leanest one, {worst}{advice}")
+
+
+def _plan_with_more_memory(problem: ReshardProblem, extra: int) -> Steps | None:
+    devices = tuple(
+        device
+        if device.capacity is None
+        else replace(device, memory=device.capacity + extra, headroom=0)
+        for device in problem.cluster.devices
+    )
+    cluster = replace(problem.cluster, devices=devices)
+    space = Space(replace(problem, cluster=cluster, objective=Objective.BYTES))
+    return Explorer(space).run(math.inf, until_found=True)
+
+
+PLANNER = Planner(
+    "reshard",
+    evaluate,
+    heuristics={"greedy": greedy, **BASELINES, "shortest-path": shortest_path},
+    strategies={
+        "auto": _auto,
+        "cpsat": partial(_warm_model, method="cpsat"),
+        "mip": partial(_warm_model, method="mip"),
+    },
+    lower_bound=lower_bound,
+    obstacle=obstacle,
+    on_request=frozenset({"shortest-path"}),
+)
