@@ -4,7 +4,7 @@
     python experiments/decoders.py run FOLDER
 
 `plan` needs no weights. FOLDER is the output of onnxruntime-genai's model builder, and `run`
-needs `tokenizers`.
+needs `tokenizers<1`.
 """
 
 import sys
