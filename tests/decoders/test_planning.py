@@ -150,6 +150,21 @@ def test_each_profile_times_the_shapes_that_it_was_recorded_at(tmp_path):
         place(context=17, profile=decode)
 
 
+def test_statistics_leave_the_cache_at_its_planned_size(tmp_path):
+    stats, _ = shardplan.profile(TINY, tmp_path, dims={"sequence_length": 8}, runs=1)
+    short, long = (place(context=n, prompt=8, stats=stats, cluster="t4") for n in (16, 116))
+    growth = long.evaluation.memory["t4"] - short.evaluation.memory["t4"]
+    assert growth == 2 * 100 * TINY_CACHE_PER_TOKEN
+
+
+@pytest.mark.parametrize("memory", ["1.5MB", "2.5MB"])
+def test_sweep_and_cpsat_prove_the_same_optimum(memory):
+    swept, solved = (place(context=256, memory=memory, method=m) for m in ("auto", "cpsat"))
+    assert (swept.status, solved.status) == (Status.OPTIMAL, Status.OPTIMAL)
+    assert swept.objective == pytest.approx(solved.objective, rel=2e-6)
+    assert swept.objective < min(swept.baselines.values())
+
+
 def test_command_reports_each_baseline_and_an_edit_drops_the_figures(cli):
     arguments = ("place", TINY, "--cluster", "t4+cpu", "--memory", "3MB", "--context", "512")
     placed = cli(*arguments, "-o", "plan.json", "--json")
@@ -178,6 +193,8 @@ def test_command_reports_each_baseline_and_an_edit_drops_the_figures(cli):
         ({"shapes": [{"sequence_length": 2, "weight": float("nan")}]}, "must be above 0"),
         ({"shapes": [{"sequence_length": "two"}]}, "must be a whole number"),
         ({"dims": {"sequence_length": 4, "total_sequence_length": 2}}, "a total of 2"),
+        ({"context": 8, "dims": {"kv_cache_dim": 16}}, "heads, which is 32"),
+        ({"context": 8, "dims": {"batch_size": 0}}, "at least one sequence"),
         ({"model": TINY_LLAMA, "context": 8}, "needs a model with a KV cache"),
     ],
 )

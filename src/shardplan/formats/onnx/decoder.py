@@ -53,9 +53,13 @@ class Decoder:
 
     def step_dims(self, dims: Mapping[str, int], new: int, past: int) -> dict[str, int]:
         """All dims of a run that reads `new` tokens after `past` ones. The rest are as given."""
+        for name, size in self.head_sizes.items():
+            if dims.get(name, size) != size:
+                raise InputError(f"dim {name!r} is the size of the model's heads, which is {size}")
+        if not new or self.size(Role.BATCH, dims) == 0:
+            raise InputError("a decoder needs at least one sequence and one new token")
         lengths = {Role.NEW: new, Role.PAST: past, Role.TOTAL: new + past}
-        batch = self.size(Role.BATCH, dims)
-        sizes = lengths | {Role.BATCH: 1 if batch is None else batch}
+        sizes = lengths | {Role.BATCH: self.size(Role.BATCH, dims) or 1}
         derived = {name: sizes[role] for name, role in self.roles.items() if role in sizes}
         return {**self.head_sizes, **dims, **derived}
 
