@@ -59,14 +59,14 @@ class _Server:
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
         with theirs:
-            # Its own session keeps Ctrl-C from a run, which would return as if it had finished.
+            # Its own group keeps Ctrl-C from a run, which would return as if it had finished.
             self._process = subprocess.Popen(
                 [sys.executable, "-Pum", "shardplan.batch.server", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,
+                process_group=0,
             )
 
     def run(self, task: Task) -> Record:

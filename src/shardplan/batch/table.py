@@ -51,7 +51,7 @@ def column_named(name: str, columns: Collection[str]) -> str:
 
 def format_csv(rows: Sequence[Row]) -> str:
     text, columns = io.StringIO(), columns_of(rows)
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(text).writerows(map(_as_text, line) for line in lines)
     return text.getvalue()
 

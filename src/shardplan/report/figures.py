@@ -79,8 +79,10 @@ def render(ax: Axes, format: str) -> bytes:
     """The figure as a file's content, with text kept as text, and the same for the same data."""
     figure, content = ax.get_figure(root=True), io.BytesIO()
     assert figure is not None
-    settings = {"svg.fonttype": "none", "svg.hashsalt": ax.get_title("left"), "pdf.fonttype": 42}
-    with rc_context(settings), warnings.catch_warnings():
+    with (
+        rc_context({"svg.fonttype": "none", "svg.hashsalt": "shardplan", "pdf.fonttype": 42}),
+        warnings.catch_warnings(),
+    ):
         if format == "svg":  # The viewer's fonts draw the text.
             warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(content, format=format, dpi=150, metadata=_NO_METADATA[format])

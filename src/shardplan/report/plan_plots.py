@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from shardplan.api.kinds import kind_of
@@ -71,7 +71,8 @@ def plot_memory_profile(plan: AnyResult | StrPath, ax: Axes | None = None) -> Ax
     names = list(view.profiles)
     fullest = sorted(names, key=lambda name: -view.profiles[name].max())[:_MOST_PROFILES]
     highest = view.profiles[fullest[0]].max()
-    ax, lines = axes(ax, "Memory in use", 3.2), {}
+    ax = axes(ax, "Memory in use", 3.2)
+    lines: dict[str, Artist] = {}
     for name in sorted(fullest, key=names.index):
         profile, ink = view.profiles[name], colour(names.index(name))
         starts = np.arange(0, len(profile), -(-len(profile) // _PROFILE_STEPS))
@@ -115,7 +116,7 @@ def plot_search(plan: AnyResult | StrPath, ax: Axes | None = None) -> Axes:
     steps = np.array([step[:3] for step in result.history], dtype=float)
     seconds, costs, bounds = np.vstack([steps, [result.seconds, *steps[-1, 1:]]]).T
     ax = axes(ax, f"Search: {name}", 3.0)
-    lines: list[Line2D] = ax.step(seconds, costs, seconds, bounds, where="post")
+    lines = ax.step(seconds, costs, seconds, bounds, where="post")
     legend(ax, lines, ["cost", "bound"])
     ax.set(xlabel="seconds", ylim=(0, None))
     format_ticks(ax.yaxis, partial(format_cost, unit=unit))
