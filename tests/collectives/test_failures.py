@@ -112,6 +112,13 @@ def test_only_one_rank_of_a_users_job_prints():
     assert job.stdout.count("Out of bounds values : 0 OK") == 1
 
 
+@needs_mpi
+def test_a_rank_that_cannot_read_its_input_ends_a_users_job():
+    command = ["-m", "shardplan", "collective", "--backend", "mpi"]
+    job = in_own_job(1, *command, ":", "-n", "1", sys.executable, *command, "--cluster", "no.toml")
+    assert job.returncode and "no.toml" in job.stderr and "rank 1 ended early" in job.stderr
+
+
 def test_without_mpi_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(InputError, match=r"needs mpi4py: pip install 'shardplan\[mpich\]'"):

@@ -62,6 +62,7 @@ def collective(
     output
         A file for the table, which `fit` reads.
     """
+    writes = owns_output(backend)
     kind, is_mpi = Collective(name), backend.lower() == "mpi"
     joined = launched_size() if is_mpi else 1
     runner = open_backend(backend, _devices(cluster, ranks, default=max(2, joined)))
@@ -81,7 +82,7 @@ def collective(
     unit = runner.size if kind.has_blocks else 1
     counts = sorted({max(1, size // trial.dtype.itemsize // unit) * unit for size in sizes})
     sweep = trial.run(runner, counts, algorithm)
-    if output is not None and owns_output(backend):
+    if writes and output is not None:
         write_text(Path(output), format_log(sweep))
     return sweep
 

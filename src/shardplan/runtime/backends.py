@@ -4,7 +4,6 @@ from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.runtime.backend import Backend
 from shardplan.runtime.mpi import Mpi
-from shardplan.runtime.mpi_environment import launched_rank
 from shardplan.runtime.simulator import Simulator
 
 _BACKENDS: dict[str, type[Backend]] = {"sim": Simulator, "mpi": Mpi}
@@ -22,5 +21,8 @@ def open_backend(name: str, devices: int | Cluster) -> Backend:
 
 
 def owns_output(backend: str) -> bool:
-    """Whether this process prints and writes files: in a user's MPI job, only rank 0 does."""
-    return backend_type(backend) is not Mpi or launched_rank() == 0
+    """Whether this process prints and writes files: in a user's MPI job, only rank 0 does.
+
+    Ask before reading any input, so that a rank that cannot read it ends the whole job.
+    """
+    return backend_type(backend) is not Mpi or Mpi.job_rank() == 0

@@ -16,8 +16,18 @@ class Mpi(Backend):
     """
 
     def __init__(self, devices: int | Cluster) -> None:
-        require_packages()
+        self.job_rank()
         super().__init__(devices)
+
+    @staticmethod
+    def job_rank() -> int:
+        """This process's rank in the job that started it, or 0. Asking joins that job."""
+        require_packages()
+        if launched_size() == 1:
+            return 0
+        from shardplan.runtime.mpi_job import job_transport
+
+        return job_transport().rank
 
     def once(self, function: Callable[[], T]) -> T:
         if launched_size() == 1:

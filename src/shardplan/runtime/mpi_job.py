@@ -17,7 +17,7 @@ from shardplan.runtime.usage import Usage
 
 def join(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
     """Runs this rank's task, and returns the outcomes of all ranks."""
-    transport = _transport()
+    transport = job_transport()
     transport.require_size(len(tasks))  # All ranks raise this, so it needs no abort.
     with _aborting_on_failure(transport):
         return transport.share(transport.serve(tasks[transport.rank], costs))
@@ -25,7 +25,7 @@ def join(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
 
 def on_first_rank(function: Callable[[], T]) -> T:
     """Calls `function` on rank 0, and returns its result or raises its error on every rank."""
-    transport = _transport()
+    transport = job_transport()
     with _aborting_on_failure(transport):
         try:
             own: Any = function() if transport.rank == 0 else None
@@ -38,7 +38,8 @@ def on_first_rank(function: Callable[[], T]) -> T:
 
 
 @cache
-def _transport() -> MpiTransport:
+def job_transport() -> MpiTransport:
+    """Joins the job. From then on, the other ranks notice if this process ends early."""
     transport = MpiTransport()
 
     @atexit.register
