@@ -1,12 +1,11 @@
 """The sharding planner."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
-from shardplan.api.clusters import ClusterLike
+from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.api.kinds import Kind, Table
 from shardplan.formats import iopddl
 from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
@@ -15,6 +14,7 @@ from shardplan.model.errors import InputError
 from shardplan.model.result import Result, Source
 from shardplan.model.sharding.evaluate import chosen_costs, memory_profile
 from shardplan.model.sharding.problem import Choice, ShardingProblem
+from shardplan.model.sharding.rules import Rule
 from shardplan.model.units import format_bytes
 from shardplan.solvers.driver import SolveOptions, solve
 from shardplan.solvers.sharding.planner import PLANNER
@@ -29,6 +29,8 @@ def shard(
     memory: int | str | None = None,
     headroom: float | str | None = None,
     dims: Mapping[str, int] | None = None,
+    mesh: str | int | Sequence[int] | None = None,
+    rules: Mapping[str, Rule] | None = None,
     **options: Unpack[SolveOptions],
 ) -> Result[Any, Any]:
     """Chooses how each operator is split across devices.
@@ -41,14 +43,20 @@ def shard(
         Each device's capacity. It replaces a problem's own limit.
     cluster, headroom, dims
         For an ONNX model, as in `place`.
+    mesh
+        The one mesh shape to use for a model, such as "2x4". By default all are searched.
+    rules
+        Sharding rules by operator type, which add to the built-in ones or replace them.
     """
     if not isinstance(input, ShardingProblem) and Path(input).suffix.lower() == ".onnx":
-        result: Result[Any, Any] = import_module("shardplan.api.model_sharding").shard_model(
-            Path(input), cluster=cluster, memory=memory, headroom=headroom, dims=dims, **options
-        )
-        return result
-    if cluster is not None or headroom is not None or dims:
-        raise InputError("a cluster, headroom and dims apply only to ONNX models")
+        from shardplan.api.model_sharding import shard_model  # It imports ONNX Runtime.
+
+        if cluster is None:
+            raise InputError("a model needs a cluster, such as --cluster 4xh100")
+        devices = load_cluster(cluster, memory=memory, headroom=headroom)
+        return shard_model(Path(input), devices, dims or {}, mesh, rules or {}, **options)
+    if cluster is not None or headroom is not None or dims or mesh is not None or rules:
+        raise InputError("a cluster, headroom, dims, a mesh and rules apply only to ONNX models")
     return shard_problem(input, memory=memory, **options)
 
 

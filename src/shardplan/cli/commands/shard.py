@@ -3,12 +3,21 @@ from typing import Any
 
 import click
 
-from shardplan.cli.options import PATH, planner_options
+from shardplan.cli.options import PATH, pairs, planner_options
 
 
 @click.command("shard")
 @click.argument("input", type=PATH)
 @planner_options
+@click.option("--mesh", metavar="N|NxM", help="The mesh shape for a model. Default: the best.")
+@click.option(
+    "--rule",
+    "rules",
+    multiple=True,
+    metavar="OPERATOR=EQUATION",
+    callback=pairs,
+    help="A sharding rule, such as 'Hardmax=..._->..._'.",
+)
 def command(input: Path, **options: Any) -> None:
     """Choose how each operator is split across devices, under a memory limit.
 

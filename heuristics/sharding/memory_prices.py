@@ -1,0 +1,146 @@
+"""Meets the memory limit of a repeated problem by putting a price on memory.
+
+Whatever the prices, the cheapest plan with memory paid for, less the price of all the memory there
+is, bounds the cost of every plan that fits. Moments at which like nodes are live share one price,
+which keeps the layers alike. That narrows the choice of prices, never the choice of plans.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import linprog
+
+from shardplan.heuristics.sharding.folding import FREE, Folding, removal_order
+from shardplan.model.sharding.ragged import Floats, Ints
+from shardplan.model.sharding.repeated import RepeatedProblem
+
+_DEAREST = 1e6
+"""The highest price of all the memory, in units of the cheapest plan's cost."""
+_CONVERGED = 1e-4
+_MARGINS = (1.001, 1.01, 1.1, 1.3, 2.0, 4.0, 16.0, 256.0)
+"""Factors by which the best prices are raised and lowered to find a plan that just fits."""
+_JOINT = 300
+"""The nodes, about a layer's worth, in which one plan may turn into another."""
+
+
+class PriceSearch:
+    """Looks for the prices that give the highest bound, and keeps the best plan that it meets.
+
+    Attributes
+    ----------
+    best, cost
+        The cheapest choice so far that fits, and its cost.
+    overflow
+        If positive, the bytes by which every plan is proven to exceed the limit.
+    """
+
+    def __init__(self, problem: RepeatedProblem) -> None:
+        self.problem = problem
+        self.bound, self.overflow = 0.0, 0.0
+        self.best: Ints | None = None
+        self.cost = math.inf
+        self._moments, self._classes = _like_moments_and_nodes(problem)
+        self._repeats = np.bincount(self._moments)
+        self._order = list(removal_order(problem))
+        self._folding = Folding(
+            problem, self._order, self._classes, np.full_like(self._classes, FREE)
+        )
+        self._best_prices = np.zeros(len(problem.node_menus))
+        self._costs: list[float] = []
+        self._loads: list[Floats] = []
+
+    def raise_bound(self, stop: Callable[[], bool]) -> None:
+        """Column generation: a linear program mixes the plans so far, and its duals are prices."""
+        prices, mixed_cost = np.zeros(len(self._repeats)), math.inf
+        while self._try_prices(prices) and not self.overflow and not stop():
+            prices, mixed_cost = self._mix_plans()
+            if self.bound >= mixed_cost * (1 - _CONVERGED):
+                return
+
+    def fill_memory(self, stop: Callable[[], bool]) -> None:
+        """Finds a plan that nearly fills the memory.
+
+        Like layers all flip between a lean and a fast plan at the same price. So the first nodes
+        follow the lean plan and the last ones the fast plan, and bisection finds where to change.
+        """
+        lean, fast = (self._nearest_plan(stop, fitting) for fitting in (True, False))
+        if lean is None or fast is None:
+            return
+        too_few, enough = -_JOINT, len(lean)
+        while enough - too_few > _JOINT // 8 and not stop():
+            middle = (too_few + enough) // 2
+            if self._keep(self._joined(lean, fast, range(middle, middle + _JOINT))):
+                enough = middle
+            else:
+                too_few = middle
+
+    def _nearest_plan(self, stop: Callable[[], bool], fitting: bool) -> Ints | None:
+        """Raises the best prices until the plan fits, or lowers them until it does not."""
+        factors = (margin if fitting else 1 / margin for margin in _MARGINS if not stop())
+        plans = (self._folding.solve(self._best_prices * factor)[1] for factor in factors)
+        return next((plan for plan in plans if self._keep(plan) == fitting), None)
+
+    def _joined(self, first: Ints, second: Ints, joint: range) -> Ints:
+        """The best choice that follows one plan before the joint, and another after it."""
+        nodes, edges = np.arange(len(first)), self.problem.edges
+        fixed = np.select([nodes < joint.start, nodes >= joint.stop], [first, second], FREE)
+        # What every layer reads has to suit both plans.
+        fixed[edges[np.isin(edges, self._folding.cut_nodes).any(axis=1)]] = FREE
+        return Folding(self.problem, self._order, self._classes, fixed).solve(self._best_prices)[1]
+
+    def _try_prices(self, prices: Floats) -> bool:
+        """Takes a price per class of moments. Returns whether it led to a new plan to mix in."""
+        timeline, limit = self.problem.timeline, self.problem.limit or 0
+        elapsed = np.append(0, np.cumsum((prices / self._repeats)[self._moments]))
+        # Like nodes pay alike. Taking the least of them keeps the bound valid in any case.
+        least = np.full(self._classes.max() + 1, np.inf)
+        np.minimum.at(least, self._classes, elapsed[timeline.stop] - elapsed[timeline.first])
+        value, choice = self._folding.solve(least[self._classes])
+        if (bound := value - limit * float(prices.sum())) > self.bound:
+            self.bound, self._best_prices = bound, least[self._classes]
+        if prices.any() and (excess := bound - 2 * self.problem.ceiling) > 0:
+            self.overflow = excess / float(prices.sum())
+        self._keep(choice)
+        cost = self.problem.cost(choice)
+        load = np.bincount(self._moments, self.problem.profile(choice)) / self._repeats
+        seen = zip(self._costs, self._loads, strict=True)
+        if not limit or cost == math.inf or any(cost == c and (load == o).all() for c, o in seen):
+            return False
+        self._costs.append(cost)
+        self._loads.append(load)
+        return True
+
+    def _mix_plans(self) -> tuple[Floats, float]:
+        """The prices and cost of the cheapest mixture of plans, which may overflow at a price."""
+        unit, limit = self._costs[0] or 1.0, self.problem.limit or 1
+        loads = np.transpose(self._loads) / limit - 1
+        mixture = linprog(
+            np.append(np.array(self._costs) / unit, _DEAREST),
+            A_ub=np.column_stack((loads, -np.ones(len(loads)))),
+            b_ub=np.zeros(len(loads)),
+            A_eq=[[1] * len(self._costs) + [0]],
+            b_eq=[1],
+        )
+        if mixture.fun is None:
+            return np.zeros(len(loads)), 0.0
+        return np.maximum(0, -mixture.ineqlin.marginals) * unit / limit, mixture.fun * unit
+
+    def _keep(self, choice: Ints) -> bool:
+        """Remembers a plan if it is the best so far. Returns whether it fits."""
+        if (fits := self.problem.fits(choice)) and (cost := self.problem.cost(choice)) < self.cost:
+            self.best, self.cost = choice, cost
+        return fits
+
+
+def _like_moments_and_nodes(problem: RepeatedProblem) -> tuple[Ints, Ints]:
+    """Classes of moments with the same menus live, and of nodes that live through the same ones.
+
+    Sums of random marks stand for multisets.
+    """
+    timeline, rng = problem.timeline, np.random.default_rng(0)
+    marks = rng.integers(2**40, size=len(problem.menus))[problem.node_menus]
+    moments = np.unique(timeline.profile(marks), return_inverse=True)[1]
+    elapsed = np.append(0, np.cumsum(rng.integers(2**40, size=len(moments))[moments]))
+    lives = np.column_stack((problem.node_menus, elapsed[timeline.stop] - elapsed[timeline.first]))
+    return moments, np.unique(lives, axis=0, return_inverse=True)[1].ravel()

@@ -1,0 +1,40 @@
+"""What can be proven about sharding a model without looking at how its operators connect."""
+
+import math
+
+from shardplan.model.sharding.model_problem import ModelProblem
+from shardplan.model.sharding.options import Options
+from shardplan.model.units import format_bytes
+
+
+def lower_bound(problem: ModelProblem) -> float:
+    return min(map(least_seconds, problem.options.values()))
+
+
+def least_seconds(options: Options) -> float:
+    """The time if every operator ran its quickest strategy and nothing was communicated."""
+    twins = options.flow.twins
+    quickest = {
+        twin: min(options.demand(twin, strategy).seconds for strategy in options.strategies(twin))
+        for twin in set(twins)
+    }
+    return math.fsum(quickest[twin] for twin in twins)
+
+
+def obstacle(problem: ModelProblem) -> str | None:
+    """A reason why no plan exists, if the weights alone give one."""
+    stored = min(map(_least_stored, problem.options.values()))
+    if problem.capacity is None or stored <= problem.capacity:
+        return None
+    return (
+        f"the weights take at least {format_bytes(stored)} on each device, which is "
+        f"{format_bytes(stored - problem.capacity)} above its {format_bytes(problem.capacity)}"
+    )
+
+
+def _least_stored(options: Options) -> int:
+    flow = options.flow
+    return flow.constant_bytes + sum(
+        min(options.size(origin, flow.graph.values[name]) for origin in options.origins(name))
+        for name in flow.weights
+    )
