@@ -1,5 +1,6 @@
 """What the collectives compute, on both backends."""
 
+import weakref
 from functools import partial, reduce
 
 import ml_dtypes
@@ -138,6 +139,11 @@ def test_bias_may_be_the_output():
         return world.all_reduce(np.ones(3), bias=bias, out=bias).tolist()
 
     assert Simulator(2).run(program) == [[12, 12, 12]] * 2
+
+
+def test_the_simulator_keeps_no_result_alive():
+    result = weakref.ref(Simulator(2).all_reduce([[1], [2]])[0])
+    assert result() is None
 
 
 def test_1024_ranks():

@@ -57,7 +57,9 @@ class Simulator(Backend):
             raise job.error
         usage = Usage.of_job([rank.meter.usage for rank in job.ranks])
         usage.predicted_seconds = max(rank.clock for rank in job.ranks)
-        return [rank.result for rank in job.ranks], usage
+        results = [rank.result for rank in job.ranks]
+        job.ranks.clear()  # Their cycle with the job would keep the results in memory.
+        return results, usage
 
 
 class _Aborted(BaseException):
