@@ -121,14 +121,14 @@ def _grow(
 ) -> int:
     """Moves a growing cluster, then takes back all that came after its best size.
 
-    In a pipeline, a group drags along its successors, or its predecessors, on the same device.
+    In a pipeline, a group mostly drags along its successors, or its predecessors, on its device.
     """
     source, start = tally.homes[group], length
     if source == target:
         return length
     limit = int(rules.largest_cluster ** random())
     least = 1 + _below(limit) if random() < 0.5 else 1
-    side = _side(rules, tally, group, target)
+    drags, side = rules.pipeline and random() < 0.8, _side(rules, tally, group, target)
     best_length, best_energy = start, math.inf
     trail.frontier[0], trail.pulls[group] = group, math.inf
     size = 1
@@ -157,7 +157,7 @@ def _grow(
                     0.5 + random()
                 )
                 size = _pull(graph.pins, net, pull, tally, source, trail, size)
-        if rules.pipeline:
+        if drags:
             size = _pull(rules.neighbours, 2 * group + side, math.inf, tally, source, trail, size)
     if not size and _energy(graph, rules, tally, width) < best_energy:
         best_length = length

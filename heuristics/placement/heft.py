@@ -26,6 +26,8 @@ def heft(problem: PlacementProblem, limits: Limits) -> Placement | None:
     inputs = _inputs(problem, task_of, len(tasks))
     own = np.where(problem.allowed, problem.weighted_times, np.inf)
     times = np.array([own[nodes].sum(axis=0) for nodes in tasks])
+    if np.isinf(times).all(axis=1).any():
+        return None
     memories = [DeviceMemory(problem, capacity) for capacity in problem.capacities]
     in_order = problem.contiguous or problem.runs_visits
     free = [0.0] * problem.num_devices

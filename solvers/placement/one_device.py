@@ -21,7 +21,7 @@ _MAX_ANCHORS = 300
 def prove_by_one_device(search: PlacementSearch, share: float) -> None:
     problem = search.problem
     applies = problem.objective is Objective.THROUGHPUT and problem.transfers is Transfers.STAGED
-    if applies and len(problem.workloads) == 1 and 0 < search.cost < math.inf:
+    if applies and len(problem.workloads) == 1 and search.plan and not search.finished:
         loads = _Loads(problem, search.cost)
         search.prove(loads.unit * _dearest_group(loads))
         for twins in problem.twins:

@@ -42,18 +42,17 @@ def auto(search: PlacementSearch) -> None:
         return
     graph = flatten(problem)
     _revise_pipelines(search, graph, share=0.05)
-    prove_by_one_device(search, share=0.05)
     annealers = workers // 2
     if not annealers:
         _anneal(search, graph, 0, share=0.4)
     with ThreadPoolExecutor() as threads:
         running = [threads.submit(_anneal, search, graph, i, 1.0) for i in range(annealers)]
         if size <= _HUGE:
-            # A second attempt starts from what the annealers have found, unless the dynamic
-            # program's plan is already close.
-            pipelined = problem.contiguous and problem.objective is not Objective.LATENCY
-            for share in (0.8,) if pipelined else (0.1, 0.6):
-                whole_model(search, "cpsat", share, workers - annealers)
+            whole_model(search, "cpsat", 0.8 if problem.contiguous else 0.1, workers - annealers)
+        prove_by_one_device(search, share=0.1)
+        if size <= _HUGE and not problem.contiguous:
+            # Annealing has by now found a far better plan to start from.
+            whole_model(search, "cpsat", 0.5, workers - annealers)
         if search.plan is None:
             whole_model(search, "cpsat", 1.0, workers - annealers)
         search_neighbourhoods(search, workers - annealers)

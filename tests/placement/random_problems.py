@@ -5,6 +5,7 @@ import math
 import random
 
 import numpy as np
+import pytest
 
 from shardplan.model.cluster import Cluster, Device, Link
 from shardplan.model.placement.evaluate import evaluate
@@ -12,11 +13,17 @@ from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import (
     Memory,
     Node,
+    Objective,
     PlacementProblem,
     Tasks,
     Tensor,
     Transfers,
     Workload,
+)
+
+every_kind = pytest.mark.parametrize(
+    ("objective", "contiguous", "staged"),
+    [(o, c, s) for o in Objective for c in (False, True) for s in (False, True)],
 )
 
 

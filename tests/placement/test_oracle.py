@@ -17,14 +17,9 @@ from shardplan.solvers.driver import solve
 from shardplan.solvers.placement.formulation import PlacementFormulation
 from shardplan.solvers.placement.planner import PLANNER
 from shardplan.solvers.search import Search
-from tests.placement.random_problems import brute_force, random_problem
+from tests.placement.random_problems import brute_force, every_kind, random_problem
 
 SEEDS = range(int(os.environ.get("SHARDPLAN_SEEDS", 8)))
-
-every_kind = pytest.mark.parametrize(
-    ("objective", "contiguous", "staged"),
-    [(o, c, s) for o in Objective for c in (False, True) for s in (False, True)],
-)
 
 
 @every_kind
