@@ -1,8 +1,18 @@
-"""Rules that look at each node alone."""
+"""The simple rules that the solvers are compared with."""
 
+import numpy as np
+
+from shardplan.heuristics.sharding.arcs import Arcs
+from shardplan.heuristics.sharding.consistency import dive
+from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.result import Limits
+from shardplan.model.sharding.budget import Budget
+from shardplan.model.sharding.network import Network
 from shardplan.model.sharding.problem import Choice, ShardingProblem
 from shardplan.model.sharding.ragged import argmin
+
+_REPAIRS = 60
+_FIRST_PRICE = 0.01
 
 
 def cheapest(problem: ShardingProblem, limits: Limits) -> Choice:
@@ -13,3 +23,23 @@ def cheapest(problem: ShardingProblem, limits: Limits) -> Choice:
 def least_memory(problem: ShardingProblem, limits: Limits) -> Choice:
     """Each node's smallest strategy, whatever its edges say."""
     return tuple(argmin(problem.starts, ~problem.allowed, problem.usages, problem.costs).tolist())
+
+
+def greedy(problem: ShardingProblem, limits: Limits) -> Choice | None:
+    """Takes each node in turn with its cheapest strategy beside those already chosen.
+
+    Nodes that forbidden pairs tie together are chosen as one. To repair an overflow, it doubles
+    the price of memory at the worst moment and starts again.
+    """
+    network = reduced(Network.of(problem), dominance=False)
+    if network is None:
+        return None
+    arcs, budget = Arcs.of(network), Budget(network)
+    prices, blind = np.zeros(len(budget.room)), np.zeros(arcs.slots[-1])
+    for _ in range(_REPAIRS):
+        labels = dive(arcs, network.costs + budget.charges(prices), blind)
+        excess, cost = budget.excess(labels), network.cost(labels)
+        if excess.max(initial=0) <= 0 or cost == np.inf:
+            break
+        prices[excess.argmax()] += prices.sum() or _FIRST_PRICE * (cost + 1) / excess.max()
+    return network.choice(labels)

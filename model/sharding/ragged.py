@@ -23,3 +23,26 @@ def owners(starts: Ints) -> Ints:
 def argmin(starts: Ints, *keys: NDArray[Any]) -> Ints:
     """The position in each row of its least entry. Later keys break ties."""
     return np.lexsort((*reversed(keys), owners(starts)))[starts[:-1]] - starts[:-1]
+
+
+def positions(lengths: Ints) -> Ints:
+    """The position of each entry in its row."""
+    return spans(np.zeros_like(lengths), lengths)
+
+
+def spans(firsts: Ints, lengths: Ints) -> Ints:
+    """The ranges `first:first + length`, end to end."""
+    starts = offsets(lengths)
+    return np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
+
+
+def least(starts: Ints, flat: NDArray[Any]) -> NDArray[Any]:
+    """The least entry of each row. No row may be empty."""
+    return np.minimum.reduceat(flat, starts[:-1])
+
+
+def totals(indices: Ints, amounts: NDArray[Any], length: int) -> NDArray[Any]:
+    """For each index below `length`, the sum of the amounts that name it."""
+    sums = np.zeros(length, amounts.dtype)
+    np.add.at(sums, indices, amounts)
+    return sums

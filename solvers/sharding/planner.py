@@ -2,24 +2,27 @@
 
 from functools import partial
 
-from shardplan.heuristics.sharding.baselines import cheapest, least_memory
+from shardplan.heuristics.sharding.baselines import cheapest, greedy, least_memory
+from shardplan.heuristics.sharding.reduction import merged
 from shardplan.model.sharding.bounds import lower_bound, obstacle
 from shardplan.model.sharding.evaluate import evaluate
+from shardplan.model.sharding.network import Network
 from shardplan.solvers.driver import Planner
-from shardplan.solvers.exact import solve_exactly
-from shardplan.solvers.sharding.formulation import ShardingFormulation, ShardingSearch
+from shardplan.solvers.sharding.formulation import ShardingSearch
+from shardplan.solvers.sharding.portfolio import solve_by_portfolio
+from shardplan.solvers.sharding.proof import solve_network
 
 
 def _whole_model(search: ShardingSearch, method: str) -> None:
-    solve_exactly(search, ShardingFormulation, method)
+    solve_network(search, merged(Network.of(search.problem)), method)
 
 
 PLANNER = Planner(
     "sharding",
     evaluate,
-    heuristics={"cheapest": cheapest, "least-memory": least_memory},
+    heuristics={"cheapest": cheapest, "least-memory": least_memory, "greedy": greedy},
     strategies={
-        "auto": partial(_whole_model, method="cpsat"),
+        "auto": solve_by_portfolio,
         "cpsat": partial(_whole_model, method="cpsat"),
         "mip": partial(_whole_model, method="mip"),
     },

@@ -1,0 +1,44 @@
+"""Where labellings differ, their connected differences can be mixed freely."""
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from shardplan.model.sharding.network import Grouping, Network
+from shardplan.model.sharding.ragged import Floats, Ints, Mask, totals
+
+
+def best_mix(network: Network, costs: Floats, first: Ints, second: Ints) -> Ints:
+    """Takes each connected difference from the labelling in which it is cheaper at these costs."""
+    differs, values = first != second, network.starts[:-1]
+    tails, heads = network.edges.T
+    parts = _components(network, differs[tails] & differs[heads])
+    edge_parts = parts[np.where(differs[tails], tails, heads)]
+
+    def part_costs(labels: Ints) -> Floats:
+        own = totals(parts, costs[values + labels], len(parts))
+        return own + totals(edge_parts, network.edge_costs(labels), len(parts))
+
+    return np.where((part_costs(second) < part_costs(first))[parts], second, first)
+
+
+def fusion(network: Network, parents: Ints) -> Grouping:
+    """Offers each variable its label in any parent, which are the rows of `parents`.
+
+    Neighbours on which the parents agree and disagree alike form one group.
+    """
+    patterns = (parents[:, None] == parents).argmax(axis=0).T
+    tails, heads = network.edges.T
+    parts = _components(network, (patterns[tails] == patterns[heads]).all(axis=1))
+    distinct = patterns == np.arange(len(parents))
+    counts = distinct.sum(axis=1)
+    _, leaders, groups = np.unique(
+        np.where(counts > 1, parts, -1), return_index=True, return_inverse=True
+    )
+    return Grouping(groups, counts[leaders], (network.starts[:-1] + parents).T[distinct])
+
+
+def _components(network: Network, joins: Mask) -> Ints:
+    tails, heads = network.edges[joins].T
+    graph = coo_array((np.ones(len(tails)), (tails, heads)), shape=(len(network.sizes),) * 2)
+    return connected_components(graph, directed=False)[1].astype(np.int64)
