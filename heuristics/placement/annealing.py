@@ -14,7 +14,7 @@ from shardplan.heuristics.placement.moves import Precedence, Tally, recount
 from shardplan.model.placement.problem import Ints, Objective, Placement, PlacementProblem
 
 _STEPS_PER_CALL = 500
-_HEATS = (3e-3, 3e-2, 1e-3, 1e-2, 3e-4)
+_HEATS = (3e-3, 3e-2, 1e-3, 1e-1, 3e-4, 1e-2)
 """Starting temperatures as shares of the cost. Hot ones change the structure, cold ones balance."""
 _COLD = 3e-5
 

@@ -1,5 +1,8 @@
 from . import report as report
+from . import runtime as runtime
 from .api.clusters import load_cluster as load_cluster
+from .api.collectives import collective as collective
+from .api.collectives import fit as fit
 from .api.onnx_placement import profile as profile
 from .api.placement import assignment as assignment
 from .api.placement import from_networkx as from_networkx
@@ -25,6 +28,7 @@ from .model.result import Evaluation as Evaluation
 from .model.result import Limits as Limits
 from .model.result import Result as Result
 from .model.result import Status as Status
+from .model.sweep import Sweep as Sweep
 from .report.summary import summarize as summarize
 from .report.writing import write_report as write_report
 from .runtime.compare import RunReport as RunReport

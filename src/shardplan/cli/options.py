@@ -35,6 +35,12 @@ seed_option = click.option("--seed", type=click.IntRange(0), default=0, help="Ra
 inputs_option = click.option(
     "--inputs", type=PATH, metavar="IN.npz", help="Arrays by name. Others are seeded random."
 )
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(["sim", "mpi"], case_sensitive=False),
+    default="sim",
+    help="The in-process simulator (the default), or one MPI rank per device.",
+)
 cluster_option = click.option(
     "--cluster", metavar="PRESETS|FILE", help="t4+cpu, 4xh100, 2x8xh100, or a TOML file."
 )

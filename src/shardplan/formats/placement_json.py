@@ -224,14 +224,13 @@ def _workload(schema: ProblemSchema, workload: WorkloadSchema, cluster: Cluster)
         raise InputError(unknown_name("tensor", name, (tensor.name for tensor in schema.tensors)))
     nodes = [workload.nodes.get(node.name, node) for node in schema.nodes]
     tensors = [workload.tensors.get(tensor.name, tensor) for tensor in schema.tensors]
-    keys = [(d.name, d.name.partition(":")[0], d.kind, _ANY_DEVICE) for d in cluster.devices]
+    keys = _time_keys(cluster)
     known = dict.fromkeys([*(key for options in keys for key in options), "cpu", "gpu"])
     times = []
     for named, node in zip(schema.nodes, nodes, strict=True):
         for key in node.time.keys() - known.keys():
             raise InputError(f"node {named.name!r}: {unknown_name('device or kind', key, known)}")
-        row = [next((node.time[k] for k in options if k in node.time), None) for options in keys]
-        times.append([math.inf if time is None else time for time in row])
+        times.append(_expanded(node.time, keys))
     return Workload(
         np.array(times, dtype=np.float64),
         np.array([tensor.size for tensor in tensors], dtype=np.int64),
@@ -243,13 +242,32 @@ def _workload(schema: ProblemSchema, workload: WorkloadSchema, cluster: Cluster)
     )
 
 
+def _time_keys(cluster: Cluster) -> list[tuple[str, ...]]:
+    """Per device, the keys that can give its time, the most specific first."""
+    return [(d.name, d.name.partition(":")[0], d.kind, _ANY_DEVICE) for d in cluster.devices]
+
+
+def _expanded(times: Mapping[str, float | None], keys: list[tuple[str, ...]]) -> list[float]:
+    row = (next((times[key] for key in options if key in times), None) for options in keys)
+    return [math.inf if time is None else time for time in row]
+
+
+def _shortest_times(row: list[float], keys: list[tuple[str, ...]], cluster: Cluster) -> Any:
+    """One time, or times by kind, so that the problem also suits another cluster where it can."""
+    times = [None if time == math.inf else time for time in row]
+    if len(set(times)) == 1:
+        return times[0]
+    by_kind = {device.kind: time for device, time in zip(cluster.devices, times, strict=True)}
+    return (
+        by_kind if _expanded(by_kind, keys) == row else dict(zip(cluster.names, times, strict=True))
+    )
+
+
 def _figures(problem: PlacementProblem, work: Workload) -> tuple[dict[str, Any], dict[str, Any]]:
     """One workload's figures, by node name and by tensor name."""
-    nodes, tensors = {}, {}
+    nodes, tensors, keys = {}, {}, _time_keys(problem.cluster)
     for index, (node, row) in enumerate(zip(problem.nodes, work.times.tolist(), strict=True)):
-        times = [None if time == math.inf else time for time in row]
-        by_device = dict(zip(problem.cluster.names, times, strict=True))
-        nodes[node.name] = {"time": times[0] if len(set(times)) == 1 else by_device} | _given(
+        nodes[node.name] = {"time": _shortest_times(row, keys, problem.cluster)} | _given(
             memory=int(work.held[index]), scratch=int(work.scratch[index])
         )
     for index, tensor in enumerate(problem.tensors):

@@ -3,8 +3,7 @@ from typing import Any
 
 import click
 
-from shardplan.cli.commands.run import backend_option
-from shardplan.cli.options import PATH, cluster_option, json_option
+from shardplan.cli.options import PATH, backend_option, cluster_option, json_option
 
 
 @click.command("collective")

@@ -3,14 +3,7 @@ from typing import Any
 
 import click
 
-from shardplan.cli.options import PATH, inputs_option, json_option, seed_option
-
-backend_option = click.option(
-    "--backend",
-    type=click.Choice(["sim", "mpi"], case_sensitive=False),
-    default="sim",
-    help="The in-process simulator (the default), or one MPI rank per device.",
-)
+from shardplan.cli.options import PATH, backend_option, inputs_option, json_option, seed_option
 
 
 @click.command("run")
@@ -37,5 +30,7 @@ def command(plan: Path, as_json: bool, **options: Any) -> None:
         verdict_text = "matches" if report.matches else "DOES NOT MATCH"
         click.echo(f"{verdict_text}: largest absolute error {report.max_abs_error:.3g}")
         click.echo(f"communication: {counts or 'none'}")
+        for name, value in report.details.items():
+            click.echo(f"{name.replace('_', ' ')}: {value}")
     if not report.matches:
         raise click.exceptions.Exit(1)
