@@ -16,7 +16,9 @@ def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
 @click.argument("input", type=PATH)
 @planner_options
 @click.option("--context", type=int, metavar="TOKENS", help="The most that a KV cache will hold.")
-@click.option("--prompt", type=int, metavar="TOKENS", help="The longest one. Default: up to 512.")
+@click.option(
+    "--prompt", type=int, metavar="TOKENS", help="The longest prompt. Default: up to 512."
+)
 @click.option("--new-tokens", type=int, metavar="TOKENS", help="Per prompt. Default: up to 128.")
 @click.option("--shared-cache", is_flag=True, help="Past and present share one buffer.")
 @click.option(
