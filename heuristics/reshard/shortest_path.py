@@ -27,8 +27,11 @@ class Explorer:
         The priced edges that might lie on such a plan, memory aside.
     """
 
-    def __init__(self, space: Space, ceiling: float = math.inf, exhaustive: bool = False) -> None:
-        self.space, self.ceiling, self._exhaustive = space, ceiling, exhaustive
+    def __init__(
+        self, space: Space, ceiling: float = math.inf, exhaustive: bool = False, haste: float = 1
+    ) -> None:
+        """A `haste` above 1 inflates the estimates. That finds plans sooner, but voids `bound`."""
+        self.space, self.ceiling, self._exhaustive, self._haste = space, ceiling, exhaustive, haste
         self.edges: list[Edge] = []
         self._reached: dict[Node, tuple[float, Edge | None]] = {START: (0, None)}
         self._open: list[tuple[float, float, int, float, Node, Lead | None]] = []
@@ -89,7 +92,7 @@ class Explorer:
 
     def _push(self, node: Node, spent: float, remaining: float, lead: Lead | None = None) -> None:
         # Ties go to what is nearest the goal, which tends to have the fewest steps.
-        if self._promises(total := spent + remaining):
+        if self._promises(total := spent + self._haste * remaining):
             heappush(self._open, (total, remaining, next(self._order), spent, node, lead))
 
     def _promises(self, cost: float) -> bool:

@@ -55,7 +55,7 @@ def lower_bound(problem: ReshardProblem) -> float:
 
 def obstacle(problem: ReshardProblem) -> str | None:
     for name, layout in (("source", problem.source), ("target", problem.target)):
-        for reason in overflows(problem.cluster, tile_bytes(problem, layout), " for its tile"):
+        for reason in overflows(problem, tile_bytes(problem, layout), " for its tile"):
             return f"the {name} does not fit: {reason}"
     return None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from typing import Protocol
 
 import numpy as np
 
@@ -9,11 +10,19 @@ from shardplan.model.cluster import Cluster
 from shardplan.model.reshard.costs import StepCost, step_cost
 from shardplan.model.reshard.layout import Ints, Layout
 from shardplan.model.reshard.pieces import holdings, volumes
-from shardplan.model.reshard.problem import Objective, ReshardProblem, capacities
+from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.rules import equivalent, fault
 from shardplan.model.reshard.steps import StepKind, Steps, with_inputs
 from shardplan.model.result import Evaluation
 from shardplan.model.units import format_bytes
+
+
+class OnCluster(Protocol):
+    @property
+    def cluster(self) -> Cluster: ...
+
+    @property
+    def capacities(self) -> Ints: ...
 
 
 def evaluate(problem: ReshardProblem, steps: Steps) -> Evaluation:
@@ -24,7 +33,7 @@ def evaluate(problem: ReshardProblem, steps: Steps) -> Evaluation:
     memory = np.maximum(tile_bytes(problem, problem.source), peak_memory(problem, costs))
     return Evaluation(
         total_cost(problem, costs),
-        tuple(overflows(problem.cluster, memory)),
+        tuple(overflows(problem, memory)),
         dict(zip(problem.cluster.names, memory.tolist(), strict=True)),
     )
 
@@ -34,11 +43,13 @@ def faults(problem: ReshardProblem, steps: Steps) -> Iterator[str]:
     for number, (before, step) in enumerate(with_inputs(problem.source, steps), start=1):
         if step.kind is StepKind.SEND and problem.collectives_only:
             yield f"step {number} is a send, but only collectives are allowed"
+        elif (last := max(step.layout.mesh.devices)) >= len(problem.cluster):
+            yield f"step {number} uses device {last}, which is not in the cluster"
         elif reason := fault(problem.shape, before, step):
             yield f"step {number} ({step.kind}): {reason}"
-    last = steps[-1].layout if steps else problem.source
-    if not equivalent(problem.shape, last, problem.target):
-        yield f"it ends in {last} on the mesh {last.mesh}, which is not the target"
+    end = steps[-1].layout if steps else problem.source
+    if not equivalent(problem.shape, end, problem.target):
+        yield f"it ends in {end} on the mesh {end.mesh}, which is not the target"
 
 
 def step_costs(
@@ -64,12 +75,12 @@ def tile_bytes(problem: ReshardProblem, layout: Layout) -> Ints:
     return problem.itemsize * volumes(holdings(layout, problem.shape, len(problem.cluster)))
 
 
-def overflows(cluster: Cluster, memory: Ints, purpose: str = "") -> list[str]:
+def overflows(problem: OnCluster, memory: Ints, purpose: str = "") -> list[str]:
     """A sentence for each device that lacks memory, the worst first."""
-    limits = capacities(cluster)
+    limits, names = problem.capacities, problem.cluster.names
     excess = memory - limits
     return [
-        f"device {cluster.names[device]} needs {format_bytes(memory[device])}{purpose} but has "
+        f"device {names[device]} needs {format_bytes(memory[device])}{purpose} but has "
         f"{format_bytes(limits[device])}, which is {format_bytes(excess[device])} short"
         for device in sorted(np.flatnonzero(excess > 0), key=lambda device: -excess[device])
     ]

@@ -108,7 +108,8 @@ class Layout:
         partial: AxesLike = None,
         nested: bool = False,
     ) -> None:
-        dims, pending = tuple(map(_axes, spec)), _axes(partial)
+        dims = tuple(map(_axes, [spec] if isinstance(spec, str) else spec))
+        pending = _axes(partial)
         used = [axis for axes in (*dims, pending) for axis in axes]
         for axis in used:
             if axis not in mesh.shape:

@@ -1,8 +1,9 @@
 """One array, the layout that it has, and the layout that it should get."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import auto
 from functools import cached_property
 
@@ -69,6 +70,15 @@ class ReshardProblem:
         return capacities(self.cluster)
 
 
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Adds the place to the message of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+
+
 def item_bytes(dtype: str) -> int:
     if dtype not in DTYPES:
         raise InputError(unknown_name("dtype", dtype, DTYPES))
@@ -78,6 +88,14 @@ def item_bytes(dtype: str) -> int:
 def capacities(cluster: Cluster) -> Ints:
     limits = (device.capacity for device in cluster.devices)
     return np.array([UNLIMITED if limit is None else limit for limit in limits], dtype=np.int64)
+
+
+def with_capacities(cluster: Cluster, limits: Ints) -> Cluster:
+    devices = (
+        replace(device, memory=None if limit >= UNLIMITED else limit, headroom=0)
+        for device, limit in zip(cluster.devices, limits.tolist(), strict=True)
+    )
+    return replace(cluster, devices=tuple(devices))
 
 
 def check_array(shape: Shape, dtype: str, layouts: Iterable[Layout], cluster: Cluster) -> None:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from time import monotonic
 
 from shardplan.heuristics.reshard.baselines import BASELINES
@@ -11,27 +12,31 @@ from shardplan.heuristics.reshard.shortest_path import Explorer, greedy, shortes
 from shardplan.heuristics.reshard.space import Space
 from shardplan.model.reshard.bounds import lower_bound, obstacle
 from shardplan.model.reshard.evaluate import evaluate
-from shardplan.model.reshard.problem import Objective, ReshardProblem
+from shardplan.model.reshard.problem import Objective, ReshardProblem, with_capacities
 from shardplan.model.reshard.steps import Steps
 from shardplan.model.result import Status
 from shardplan.solvers.driver import Planner
 from shardplan.solvers.exact import solve_exactly
 from shardplan.solvers.reshard.path_model import PathFormulation, ReshardSearch
 
-_SECONDS_BETWEEN_REPORTS = 0.25
+_SECONDS_PER_TURN = 0.25
+_HASTE = 1.25
+"""Where the exact search is slow, a hasty one takes turns with it and supplies good plans."""
 
 
 def _auto(search: ReshardSearch) -> None:
     """Shortest-path search settles the problem, unless a user's constraint rejects its plan."""
-    explorer = Explorer(Space(search.problem), search.cost)
-    while True:
-        plan = explorer.run(monotonic() + _SECONDS_BETWEEN_REPORTS)
+    space = Space(search.problem)
+    exact, hasty = Explorer(space), Explorer(space, haste=_HASTE)
+    for explorer in cycle((exact, hasty)):
+        explorer.ceiling = min(explorer.ceiling, search.cost)
+        plan = explorer.run(monotonic() + _SECONDS_PER_TURN)
         if plan is not None:
             search.offer(plan, "shortest-path")
-        if explorer.bound == math.inf:
+        if exact.bound == math.inf:
             return _explain_infeasibility(search)
-        search.prove(min(explorer.bound, search.cost))
-        if explorer.finished:
+        search.prove(min(exact.bound, search.cost))
+        if exact.finished or search.finished:
             return _solve_model(search, "cpsat")
 
 
@@ -63,13 +68,7 @@ def _explain_infeasibility(search: ReshardSearch) -> None:
 
 
 def _plan_with_more_memory(problem: ReshardProblem, extra: int) -> Steps | None:
-    devices = tuple(
-        device
-        if device.capacity is None
-        else replace(device, memory=device.capacity + extra, headroom=0)
-        for device in problem.cluster.devices
-    )
-    cluster = replace(problem.cluster, devices=devices)
+    cluster = with_capacities(problem.cluster, problem.capacities + extra)
     space = Space(replace(problem, cluster=cluster, objective=Objective.BYTES))
     return Explorer(space).run(math.inf, until_found=True)
 

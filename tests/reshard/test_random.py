@@ -12,7 +12,8 @@ from shardplan.formats.reshard_json import encode_problem
 from shardplan.model.reshard.bounds import lower_bound
 from shardplan.model.reshard.evaluate import step_costs
 from shardplan.model.result import Status
-from shardplan.runtime.sharded import ShardedArray, apply_steps, sample
+from shardplan.runtime.reshard_check import sample
+from shardplan.runtime.sharded import ShardedArray, apply_steps
 from shardplan.runtime.simulator import Simulator
 from tests.reshard.cases import checker, larger_tile, random_case, random_cluster, seeds
 
@@ -45,7 +46,7 @@ def test_a_plan_runs_bit_for_bit_within_its_memory(seed, tmp_path):
     array = sample(problem.shape, problem.dtype, np.random.default_rng(seed))
     simulator = Simulator(problem.cluster)
     source = ShardedArray.split(array, problem.source)
-    moved = apply_steps(simulator, source, result.plan, problem.target)
+    moved = apply_steps(simulator, problem, result.plan, source)
     assert moved.same_bits(ShardedArray.split(array, problem.target))
     assert np.asarray(moved).tobytes() == array.tobytes()
     planned = result.evaluation.memory.values()

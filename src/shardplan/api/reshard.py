@@ -1,7 +1,8 @@
-"""The reshard planner for one array."""
+"""The reshard planner, and what can be done with its plans for one array."""
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -10,37 +11,36 @@ import numpy as np
 
 from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.api.kinds import Kind, Table
-from shardplan.api.plans import AnyResult, with_plan
+from shardplan.api.plans import AnyResult
 from shardplan.formats import reshard_json
 from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
-from shardplan.formats.shardings import encode_layout
+from shardplan.formats.quantities import parse_bytes
+from shardplan.formats.reshard_model import decode_model, is_model
+from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError
 from shardplan.model.reshard.bounds import byte_floor
 from shardplan.model.reshard.evaluate import step_costs, tile_bytes
 from shardplan.model.reshard.layout import Layout
+from shardplan.model.reshard.many_problem import ManyProblem
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import Step, Steps
 from shardplan.model.reshard.transfers import exchanges
 from shardplan.model.result import Result, Source
 from shardplan.model.units import format_bytes, format_seconds
 from shardplan.runtime.backends import open_backend
-from shardplan.runtime.compare import RunOptions, RunReport, compare
+from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.runtime.reductions import Array
-from shardplan.runtime.sharded import (
-    ShardedArray,
-    apply_steps,
-    checked_input,
-    require_memory,
-    sample,
-)
+from shardplan.runtime.reshard_check import checked_input, report, require_memory, sample
+from shardplan.runtime.sharded import ShardedArray, apply_steps
 from shardplan.solvers.driver import SolveOptions, solve
+from shardplan.solvers.reshard import many_planner
 from shardplan.solvers.reshard.planner import PLANNER
 
 ReshardResult = Result[ReshardProblem, Steps]
 
 
 def reshard(
-    input: StrPath | Mapping[str, Any] | ReshardProblem,
+    input: StrPath | Mapping[str, Any] | ReshardProblem | ManyProblem,
     *,
     cluster: ClusterLike | None = None,
     memory: int | str | None = None,
@@ -48,52 +48,68 @@ def reshard(
     dims: Mapping[str, int] | None = None,
     objective: str | None = None,
     collectives_only: bool | None = None,
+    donate: bool | None = None,
+    spare: int | str | None = None,
     **options: Unpack[SolveOptions],
 ) -> AnyResult:
-    """Finds the cheapest steps from one layout to another that fit in memory.
+    """Finds the cheapest way from one layout to another that fits, for one array or for many.
 
     Parameters
     ----------
     input
-        A problem JSON, its content or a problem. `source` and `target` may also be `Layout`s or
-        JAX shardings.
+        A problem JSON, its content or a problem. Content may also hold `Layout`s, JAX shardings
+        and arrays. With the key "arrays", it describes many arrays.
     cluster
         Presets such as "2x8xh100", a TOML file or a `Cluster`. The default has uniform links.
     memory, headroom
         Each accelerator's capacity, and what to leave free of it: "10%" or a size.
     dims
-        Sizes for names in the shape.
+        Sizes for names in a shape.
     objective
-        "time" (the default), or "bytes" for what the busiest device receives.
+        "time" (the default) or, for one array, "bytes" for what the busiest device receives.
     collectives_only
-        Whether to rule out direct sends, and with them going in chunks.
+        For one array, whether to rule out direct sends, and with them going in chunks.
+    donate
+        For many arrays, whether each source is freed once it is sent. One array's always is.
+    spare
+        For many arrays, the memory that each device has beside its tiles.
     """
+    path = None if isinstance(input, Mapping | ReshardProblem | ManyProblem) else Path(input)
+    source = Source(path.absolute(), sha256(path), dict(dims or {})) if path else None
     devices = None if cluster is None else load_cluster(cluster)
-    source = None
-    if isinstance(input, ReshardProblem):
-        problem = replace(input, cluster=devices or input.cluster)
-    elif isinstance(input, Mapping):
-        problem = reshard_json.decode_problem(dict(input), devices, dims)
+    with reading(path) if path else nullcontext():
+        problem, notes = _decode(read_json(path) if path else input, path, devices, dims or {})
+    devices = load_cluster(devices or problem.cluster, memory=memory, headroom=headroom)
+    result: AnyResult
+    if isinstance(problem, ManyProblem):
+        if collectives_only or Objective(objective or "time") is not Objective.TIME:
+            raise InputError("many arrays always go by sends, in the least predicted time")
+        changes = _given(donate=donate, spare=None if spare is None else parse_bytes(spare))
+        result = solve(
+            many_planner.PLANNER, replace(problem, cluster=devices, **changes), **options
+        )
     else:
-        path = Path(input)
-        source = Source(path.absolute(), sha256(path), dict(dims or {}))
-        with reading(path):
-            problem = reshard_json.decode_problem(read_json(path), devices, dims)
-    problem = replace(
-        problem,
-        cluster=load_cluster(problem.cluster, memory=memory, headroom=headroom),
-        objective=Objective(objective or problem.objective),
-        collectives_only=problem.collectives_only if collectives_only is None else collectives_only,
-    )
-    return replace(solve(PLANNER, problem, **options), source=source)
+        if _given(donate=donate, spare=spare):
+            raise InputError("donate and spare apply to many arrays; for one, give the memory")
+        changes = _given(
+            objective=objective and Objective(objective), collectives_only=collectives_only
+        )
+        result = solve(PLANNER, replace(problem, cluster=devices, **changes), **options)
+    return replace(result, source=source, notes=(*notes, *result.notes))
 
 
-def intermediates(plan: ReshardResult | StrPath) -> list[dict[str, Any]]:
-    """The layouts between source and target, each as plain `mesh`, `devices` and `spec`."""
-    result = with_plan(plan)
-    if result.planner != PLANNER.name:
-        raise InputError(f"a {result.planner} plan has no intermediate layouts")
-    return [encode_layout(step.layout) for step in (result.plan or ())[:-1]]
+def _decode(
+    content: Any, path: Path | None, cluster: Cluster | None, dims: Mapping[str, int]
+) -> tuple[ReshardProblem | ManyProblem, list[str]]:
+    if isinstance(content, ReshardProblem | ManyProblem):
+        return content, []
+    if is_model(content):
+        return decode_model(content, path.parent if path else Path(), cluster, dims)
+    return reshard_json.decode_problem(content, cluster, dims), []
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _describe(problem: ReshardProblem) -> tuple[str, str]:
@@ -145,7 +161,7 @@ def _layout_cells(problem: ReshardProblem, layout: Layout) -> tuple[str, str]:
 def _export_transfers(result: ReshardResult, steps: Steps, path: Path) -> list[str]:
     lowered = exchanges(result.problem.shape, result.problem.source, steps)
     protect = [result.source.path] if result.source else []
-    write_json(path, reshard_json.encode_exchanges(lowered), protect)
+    write_json(path, {"steps": reshard_json.encode_exchanges(lowered)}, protect)
     return []
 
 
@@ -158,15 +174,8 @@ def _run(result: ReshardResult, steps: Steps, options: RunOptions) -> RunReport:
         ShardedArray.split(array, layout, options.seed)
         for layout in (problem.source, problem.target)
     )
-    moved = apply_steps(backend, source, steps, problem.target)
-    outputs = {name: np.asarray(moved)}
-    details = {
-        "peak_memory": max(backend.usage.peak_memory),
-        "planned_peak_memory": max(planned.values()),
-    }
-    matches = moved.same_bits(expected)
-    error = 0.0 if matches else compare(outputs, {name: array})[1]
-    return RunReport(matches, error, backend.usage.collectives, outputs, details)
+    moved = apply_steps(backend, problem, steps, source)
+    return report({name: moved}, {name: expected}, backend.usage, planned)
 
 
 def _input(problem: ReshardProblem, options: RunOptions) -> tuple[str, Array]:

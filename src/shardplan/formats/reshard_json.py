@@ -1,7 +1,6 @@
 """One-array reshard problems, their steps and their transfers as plain data."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, RootModel
@@ -13,7 +12,7 @@ from shardplan.model.cluster import Cluster, uniform_cluster
 from shardplan.model.errors import InputError
 from shardplan.model.reshard.boxes import Shape
 from shardplan.model.reshard.layout import Layout
-from shardplan.model.reshard.problem import Objective, ReshardProblem
+from shardplan.model.reshard.problem import Objective, ReshardProblem, located
 from shardplan.model.reshard.steps import Step, StepKind, Steps
 from shardplan.model.reshard.transfers import Exchange
 
@@ -54,15 +53,6 @@ class ProblemSchema(Schema):
     cluster: ClusterSchema | None = None
     objective: Annotated[Objective, BeforeValidator(Objective)] = Objective.TIME
     collectives_only: bool = False
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Adds the place to the message of an `InputError`."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from error
 
 
 def encode_steps(steps: Steps) -> list[dict[str, Any]]:
@@ -121,17 +111,22 @@ def decode_problem(
     )
 
 
-def encode_exchanges(exchanges: Iterable[Exchange]) -> dict[str, Any]:
-    """The `transfers` export format."""
-    steps = [
+def encode_exchanges(
+    exchanges: Iterable[Exchange], rank: int | None = None
+) -> list[dict[str, Any]]:
+    """The steps of the `transfers` format, for all devices or for one."""
+    return [
         {
             "kind": kind.value,
-            "transfers": [{"from": a, "to": b, "box": box} for a, b, box in transfers],
-            "holds": {str(device): boxes for device, boxes in holds.items()},
+            "transfers": [
+                {"from": sender, "to": receiver, "box": box}
+                for sender, receiver, box in transfers
+                if rank in (None, sender, receiver)
+            ],
+            "holds": {str(device): holds[device] for device in holds if rank in (None, device)},
         }
         for kind, transfers, holds in exchanges
     ]
-    return {"steps": steps}
 
 
 def sized(shape: Iterable[int | str], dims: Mapping[str, int]) -> Shape:

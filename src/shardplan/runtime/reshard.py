@@ -58,9 +58,10 @@ class _Rank:
             self.tile = group.all_reduce(self.tile, algorithm=algorithm)
         elif step.kind is StepKind.ALL_GATHER:
             counts = list(map(volume, olds))
-            self.tile = self.tile.reshape(-1)
-            self.tile = group.all_gather(self.tile, counts=counts, algorithm=algorithm)
-            parts = np.split(self.tile, list(accumulate(counts[:-1])))
+            gathered = group.hold(np.empty(sum(counts), self.tile.dtype))
+            parts = np.split(gathered, list(accumulate(counts[:-1])))
+            parts[group.rank].reshape(self.tile.shape)[...] = self.tile
+            group.all_gather(parts[group.rank], counts=counts, out=gathered, algorithm=algorithm)
             self.tile = self._joined(new, dict(zip(olds, parts, strict=True)))
         elif step.kind is StepKind.REDUCE_SCATTER:
             self.tile = np.concatenate([self.tile[index(box, old)].ravel() for box in news])

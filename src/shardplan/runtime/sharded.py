@@ -6,32 +6,35 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardplan.formats.shardings import LayoutLike, as_layout
-from shardplan.model.errors import InputError, ShardplanError
+from shardplan.model.errors import InputError
 from shardplan.model.reshard.boxes import Shape, extent, index
 from shardplan.model.reshard.layout import Layout
-from shardplan.model.reshard.problem import item_bytes
+from shardplan.model.reshard.many_problem import ManyProblem
+from shardplan.model.reshard.many_schedule import Schedule
+from shardplan.model.reshard.many_transfers import Round, rounds
+from shardplan.model.reshard.problem import ReshardProblem
+from shardplan.model.reshard.rules import equivalent
 from shardplan.model.reshard.steps import Steps
-from shardplan.model.units import format_bytes
 from shardplan.runtime.backend import Backend
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.reshard import run_steps
+from shardplan.runtime.reshard_many import Tiles, run_rounds
 
 
 @dataclass(frozen=True, eq=False)
 class ShardedArray:
-    """An array of `shape`, as one numpy array for each device of its layout."""
+    """An array of `shape`, as one numpy array for each device of its `sharding`."""
 
     shape: Shape
-    layout: Layout
+    sharding: Layout
     shards: Mapping[int, Array] = field(repr=False)
 
     def __post_init__(self) -> None:
-        for device, box in self.layout.tiles(self.shape).items():
+        for device, box in self.sharding.tiles(self.shape).items():
             shard = self.shards.get(device)
             if shard is None or shard.shape != extent(box) or shard.dtype != self.dtype:
                 raise InputError(
@@ -56,11 +59,11 @@ class ShardedArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.shards[self.layout.mesh.devices[0]].dtype
+        return self.shards[self.sharding.mesh.devices[0]].dtype
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
         """The whole array, with pending sums carried out."""
-        layout, whole = self.layout, np.empty(self.shape, self.dtype)
+        layout, whole = self.sharding, np.empty(self.shape, self.dtype)
         for first, *others in layout.mesh.groups(layout.partial).tolist():
             summands = (self.shards[device] for device in others)
             whole[index(layout.tiles(self.shape)[first])] = sum(summands, self.shards[first])
@@ -74,46 +77,83 @@ class ShardedArray:
 
 
 def apply_steps(
-    backend: Backend, array: ShardedArray, steps: Steps, target: Layout
+    backend: Backend,
+    problem: ReshardProblem,
+    steps: Steps,
+    array: ShardedArray,
+    out: ShardedArray | None = None,
 ) -> ShardedArray:
-    """The array in the layout that the steps lead to. Its own shards stay as they are."""
-    tiles = [array.shards.get(rank, np.empty(0, array.dtype)) for rank in range(backend.size)]
-    results = backend.run(partial(_program, array.shape, array.layout, steps), tiles)
-    return ShardedArray(
-        array.shape, target, {device: results[device] for device in target.mesh.devices}
-    )
+    """The array in the target layout, in `out` if given. Its own shards stay as they are."""
+    shape, dtype, target = problem.shape, problem.dtype, problem.target
+    _require("the array", array, shape, dtype, problem.source)
+    if out is not None:
+        _require("out", out, shape, dtype, target)
+    tiles = [array.shards.get(rank, np.empty(0, dtype)) for rank in range(backend.size)]
+    results = backend.run(partial(_follow_steps, shape, problem.source, steps), tiles)
+    return _collected(shape, target, {d: results[d] for d in target.mesh.devices}, out)
 
 
-def sample(shape: Shape, dtype: str, rng: np.random.Generator) -> Array:
-    """Random values that use most of the dtype's bits."""
-    if np.dtype(dtype).kind in "iub":
-        return np.asarray(rng.integers(0, 2 if dtype == "bool" else 2**63, shape)).astype(dtype)
-    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+def apply_schedule(
+    backend: Backend,
+    problem: ManyProblem,
+    schedule: Schedule,
+    arrays: Mapping[str, ShardedArray],
+    out: Mapping[str, ShardedArray] | None = None,
+) -> dict[str, ShardedArray]:
+    """The arrays by target name. Ranks donate copies, so the caller's shards stay as they are."""
+    for name, target_name, change in problem.arrays:
+        _require(name, arrays.get(name), change.shape, change.dtype, change.source)
+        if out is not None:
+            wanted = change.shape, change.target_dtype, change.target
+            _require(f"{target_name} in out", out.get(target_name), *wanted)
+    ranks = range(backend.size)
+    sources = [
+        {e.name: arrays[e.name].shards[r] for e in problem.arrays if r in arrays[e.name].shards}
+        for r in ranks
+    ]
+    program = partial(_follow_rounds, problem.donate, problem.preallocated)
+    results = backend.run(program, [rounds(problem, schedule, r) for r in ranks], sources)
+    return {
+        name: _collected(
+            change.shape,
+            change.target,
+            {device: results[device][name] for device in change.target.mesh.devices},
+            out[name] if out else None,
+        )
+        for _, name, change in problem.arrays
+    }
 
 
-def checked_input(name: str, array: Array, shape: Shape, dtype: str) -> Array:
-    """An .npz file stores bfloat16 and the other narrow floats as raw bytes."""
-    if (
-        array.dtype.kind == "V"
-        and not array.dtype.isbuiltin
-        and array.itemsize == item_bytes(dtype)
+def _require(name: str, array: object, shape: Shape, dtype: str, layout: Layout) -> None:
+    if not (
+        isinstance(array, ShardedArray)
+        and (array.shape, array.dtype) == (shape, np.dtype(dtype))
+        and equivalent(shape, array.sharding, layout)
     ):
-        array = array.view(dtype)
-    if (array.shape, array.dtype) != (shape, np.dtype(dtype)):
         raise InputError(
-            f"{name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}"
-        )
-    return array
-
-
-def require_memory(size: int) -> None:
-    """Running a plan takes all its devices' memory on this one machine."""
-    if size > (available := psutil.virtual_memory().available):
-        raise ShardplanError(
-            f"running this plan takes about {format_bytes(size)} of memory and "
-            f"{format_bytes(available)} is free; plan a smaller shape to try it"
+            f"{name} must be a ShardedArray of {dtype}{list(shape)}, "
+            f"laid out as {layout} on the mesh {layout.mesh} of the plan"
         )
 
 
-def _program(shape: Shape, source: Layout, steps: Steps, world: Communicator, tile: Array) -> Array:
+def _collected(
+    shape: Shape, layout: Layout, shards: dict[int, Array], out: ShardedArray | None
+) -> ShardedArray:
+    if out is None:
+        return ShardedArray(shape, layout, shards)
+    for device, shard in shards.items():
+        out.shards[device][...] = shard
+    return out
+
+
+def _follow_steps(
+    shape: Shape, source: Layout, steps: Steps, world: Communicator, tile: Array
+) -> Array:
     return run_steps(world, tile.copy(), shape, source, steps)
+
+
+def _follow_rounds(
+    donate: bool, preallocated: bool, world: Communicator, own: list[Round], sources: Tiles
+) -> Tiles:
+    tiles = {name: tile.copy() for name, tile in sources.items()}
+    return run_rounds(world, own, tiles, donate=donate, preallocated=preallocated)

@@ -1,0 +1,134 @@
+"""Reshard plans at work on arrays, and the calls that users of pathways-utils look for."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from shardplan.api.plans import AnyResult, with_plan
+from shardplan.api.reshard import reshard
+from shardplan.formats import reshard_json, schedule_json
+from shardplan.formats.files import StrPath
+from shardplan.formats.shardings import as_layout, encode_layout, is_layout
+from shardplan.formats.trees import flatten, map_tree
+from shardplan.model.errors import InputError, ShardplanError
+from shardplan.model.reshard.boxes import Shape
+from shardplan.model.reshard.layout import Layout
+from shardplan.model.reshard.many_problem import ManyProblem
+from shardplan.model.reshard.many_transfers import rounds
+from shardplan.model.reshard.problem import ReshardProblem
+from shardplan.model.reshard.transfers import exchanges
+from shardplan.runtime.backends import open_backend
+from shardplan.runtime.sharded import ShardedArray, apply_schedule, apply_steps
+
+_NOMINAL_ELEMENTS = 2**28
+"""About the size of the array that is planned for when no shape is given."""
+
+
+def intermediates(plan: AnyResult | StrPath) -> list[dict[str, Any]]:
+    """The layouts between source and target, each as plain `mesh`, `devices` and `spec`."""
+    result = _usable(plan, ReshardProblem)
+    return [encode_layout(step.layout) for step in (result.plan or ())[:-1]]
+
+
+def transfers(plan: AnyResult | StrPath, rank: int | None = None) -> list[dict[str, Any]]:
+    """The steps of the `transfers` format. With `rank`, only what that device sends or receives."""
+    result: Any = _usable(plan, ReshardProblem, ManyProblem)
+    problem = result.problem
+    if rank is not None and rank not in range(len(problem.cluster)):
+        raise InputError(f"there is no rank {rank} among {len(problem.cluster)} devices")
+    if isinstance(problem, ManyProblem):
+        return schedule_json.encode_rounds(rounds(problem, result.plan, rank), rank)
+    return reshard_json.encode_exchanges(
+        exchanges(problem.shape, problem.source, result.plan), rank
+    )
+
+
+def apply(plan: AnyResult | StrPath, arrays: Any, *, out: Any = None, backend: str = "sim") -> Any:
+    """Carries out a reshard plan, which can be used any number of times.
+
+    A plan for one array takes and returns a `ShardedArray`. A plan for many takes a container of
+    them and returns a dict by target name. With `out`, it fills and returns that instead.
+    """
+    result: Any = _usable(plan, ReshardProblem, ManyProblem)
+    problem, job = result.problem, open_backend(backend, result.problem.cluster)
+    if isinstance(problem, ReshardProblem):
+        return apply_steps(job, problem, result.plan, arrays, out)
+    targets = apply_schedule(job, problem, result.plan, flatten(arrays), out and flatten(out))
+    return targets if out is None else out
+
+
+def find_intermediate_sharding(
+    in_sharding: Any,
+    out_sharding: Any,
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: Any = "float32",
+    **options: Any,
+) -> Any:
+    """The `intermediates` of the best plan: a list, which is empty if one step is best.
+
+    `in_sharding` is a layout, a sharded array or a container of either, and the result has its
+    structure. A bare layout is planned for `shape` and `dtype`, by default a large even array.
+    `options` are those of `reshard`.
+    """
+    plan = cache(lambda *case: _plan(*case, **options))
+
+    def find(source: Any, target: Any) -> list[dict[str, Any]]:
+        if hasattr(source, "sharding"):
+            ends = as_layout(source.sharding), as_layout(target)
+            return intermediates(plan(tuple(source.shape), source.dtype, *ends))
+        ends = as_layout(source), as_layout(target)
+        return intermediates(
+            plan(_nominal_shape(*ends) if shape is None else tuple(shape), dtype, *ends)
+        )
+
+    return map_tree(find, in_sharding, out_sharding, is_leaf=is_layout)
+
+
+def reshard_with_intermediate_sharding(
+    x: Any, in_sharding: Any, out_sharding: Any, *, backend: str = "sim", **options: Any
+) -> Any:
+    """Plans and carries out the reshard of an array, or of each array in a container.
+
+    Whole arrays are first split by `in_sharding`, which may be None for `ShardedArray`s. One
+    sharding may stand for a whole container. Equal problems are planned once, with the `options`
+    of `reshard`.
+    """
+    plan = cache(lambda *case: _plan(*case, **options))
+
+    def move(array: Any, source: Any, target: Any) -> Any:
+        if not isinstance(array, ShardedArray):
+            array = ShardedArray.split(array, source)
+        ends = as_layout(array.sharding if source is None else source), as_layout(target)
+        return apply(plan(array.shape, array.dtype, *ends), array, backend=backend)
+
+    return map_tree(move, x, in_sharding, out_sharding, is_leaf=is_layout)
+
+
+def _plan(shape: Shape, dtype: Any, source: Layout, target: Layout, **options: Any) -> AnyResult:
+    result = reshard(
+        {"shape": shape, "dtype": dtype, "source": source, "target": target}, **options
+    )
+    if result.interrupted:
+        raise KeyboardInterrupt
+    return result
+
+
+def _nominal_shape(source: Layout, target: Layout) -> Shape:
+    rank = max(len(source.spec), len(target.spec), 1)
+    sizes = list(map(math.lcm, *(layout.with_rank(rank).counts for layout in (source, target))))
+    everywhere = math.lcm(len(source.mesh), len(target.mesh))
+    for dim in range(rank):
+        if math.prod(sizes) < _NOMINAL_ELEMENTS:
+            sizes[dim] = everywhere
+    return sizes[0] * max(_NOMINAL_ELEMENTS // math.prod(sizes), 1), *sizes[1:]
+
+
+def _usable(plan: AnyResult | StrPath, *kinds: type) -> AnyResult:
+    result = with_plan(plan)
+    if not isinstance(result.problem, kinds):
+        raise InputError(f"this call does not apply to a {result.planner} plan")
+    for violation in result.evaluation.violations if result.evaluation else ():
+        raise ShardplanError(f"the plan is infeasible: {violation}")
+    return result

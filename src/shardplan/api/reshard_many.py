@@ -1,0 +1,88 @@
+"""What can be done with a reshard plan for many arrays."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from shardplan.api.kinds import Kind, Table
+from shardplan.formats import schedule_json
+from shardplan.formats.files import write_json
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.reshard.many_problem import ManyProblem
+from shardplan.model.reshard.many_schedule import Schedule, round_costs
+from shardplan.model.reshard.many_transfers import rounds
+from shardplan.model.result import Result
+from shardplan.model.units import format_bytes, format_seconds
+from shardplan.runtime.backends import open_backend
+from shardplan.runtime.compare import RunOptions, RunReport
+from shardplan.runtime.reshard_check import checked_input, report, require_memory, sample
+from shardplan.runtime.sharded import ShardedArray, apply_schedule
+from shardplan.solvers.reshard.many_planner import PLANNER
+
+ManyResult = Result[ManyProblem, Schedule]
+
+_ROWS_SHOWN = 12
+
+
+def _tables(problem: ManyProblem, schedule: Schedule) -> list[Table]:
+    costs = round_costs(problem, schedule)
+    arrays = [set[int]() for _ in costs]
+    for parcel, wave in zip(problem.parcels, schedule.waves, strict=True):
+        arrays[wave].add(parcel.array)
+
+    def row(label: str, first: int, stop: int) -> tuple[str, ...]:
+        some = costs[first:stop]
+        return (
+            label,
+            f"{len(set().union(*arrays[first:stop])):,}",
+            format_bytes(sum(cost.moved for cost in some)),
+            f"{sum(cost.messages for cost in some):,}",
+            format_seconds(sum(cost.seconds for cost in some)),
+            format_bytes(max(cost.memory.max() for cost in some)),
+        )
+
+    busy = [number for number, cost in enumerate(costs) if cost.messages or arrays[number]]
+    rows = [row(str(number), number, number + 1) for number in busy[:_ROWS_SHOWN]]
+    if rest := busy[_ROWS_SHOWN:]:
+        rows.append(row(f"{len(rest)} more", rest[0], len(costs)))
+    columns = ("round", "arrays sent", "bytes moved", "messages", "predicted time", "peak memory")
+    return [Table("Rounds", columns, [*rows, row("total", 0, len(costs))])]
+
+
+def _export_transfers(result: ManyResult, schedule: Schedule, path: Path) -> list[str]:
+    steps = schedule_json.encode_rounds(rounds(result.problem, schedule))
+    write_json(path, {"steps": steps}, [result.source.path] if result.source else [])
+    return []
+
+
+def _run(result: ManyResult, schedule: Schedule, options: RunOptions) -> RunReport:
+    problem, given = result.problem, options.inputs or {}
+    planned = PLANNER.evaluate(problem, schedule).memory
+    elements = sum(math.prod(entry.change.shape) for entry in problem.arrays)
+    require_memory(3 * sum(planned.values()) + 16 * elements)
+    names = [entry.name for entry in problem.arrays]
+    for name in given.keys() - names:
+        raise InputError(unknown_name("array", name, names))
+    rng, sources, expected = np.random.default_rng(options.seed), {}, {}
+    for name, target_name, change in problem.arrays:
+        array = given[name] if name in given else sample(change.shape, change.dtype, rng)
+        array = checked_input(name, array, change.shape, change.dtype)
+        sources[name] = ShardedArray.split(array, change.source)
+        expected[target_name] = ShardedArray.split(array.astype(change.target_dtype), change.target)
+    backend = open_backend(options.backend, problem.cluster)
+    moved = apply_schedule(backend, problem, schedule, sources)
+    return report(moved, expected, backend.usage, planned)
+
+
+KIND = Kind(
+    PLANNER,
+    encode_problem=schedule_json.encode_problem,
+    decode_problem=lambda document, source: schedule_json.decode_problem(document),
+    encode_plan=lambda problem, schedule: schedule_json.encode_schedule(schedule),
+    decode_plan=lambda problem, document: schedule_json.decode_schedule(document),
+    describe=lambda problem: ("predicted time", "s"),
+    tables=_tables,
+    exporters={"transfers": _export_transfers},
+    run=_run,
+)
