@@ -62,9 +62,9 @@ def format_ticks(axis: Axis, format: Callable[[float], str]) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: format(value) if value else "0"))
 
 
-def lanes_height(num_lanes: int, each: float = 0.35) -> float:
+def lanes_height(num_lanes: int, each: float = 0.28) -> float:
     """Inches for a figure with this many horizontal lanes."""
-    return min(12.0, 1.3 + each * num_lanes)
+    return min(12.0, 1.0 + each * num_lanes)
 
 
 def label_lanes(ax: Axes, names: Sequence[str]) -> None:

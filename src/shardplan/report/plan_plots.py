@@ -17,7 +17,6 @@ from shardplan.formats.files import StrPath
 from shardplan.model.result import Result
 from shardplan.model.units import format_bytes, format_cost
 from shardplan.report.figures import (
-    GREY,
     INK,
     NothingToPlotError,
     axes,
@@ -56,8 +55,8 @@ def plot_memory(plan: AnyResult | StrPath, ax: Axes | None = None) -> Axes:
     ax.barh(lanes, peaks, 0.7, color=[colour(lane) for lane in lanes])
     capacities = [view.capacities[name] or 0 for name in view.profiles]
     ax.barh(lanes, capacities, 0.7, fill=False, edgecolor=INK, linewidth=0.8 * np.sign(capacities))
-    handles = [Patch(color=GREY), Patch(fill=False, edgecolor=INK)][: 1 + any(capacities)]
-    legend(ax, handles, ["peak", "capacity"][: len(handles)])
+    if any(capacities):
+        legend(ax, [Patch(fill=False, edgecolor=INK)], ["capacity"])
     label_lanes(ax, list(view.profiles))
     format_ticks(ax.xaxis, format_bytes)
     return ax
@@ -99,8 +98,8 @@ def plot_timeline(plan: AnyResult | StrPath, ax: Axes | None = None) -> Axes:
     for (lane, is_transfer), bars in _bars(spans, end / _RESOLUTION).items():
         fill, layer = (INK, 2) if is_transfer else (colour(lane), 1)
         ax.broken_barh(bars, (lane - 0.35, 0.7), facecolor=fill, linewidth=0, zorder=layer)
-    if len({span.is_transfer for span in spans}) > 1:
-        legend(ax, [Patch(color=colour(0)), Patch(color=INK)], ["compute", "transfer"])
+    if any(span.is_transfer for span in spans):
+        legend(ax, [Patch(color=INK)], ["transfer"])
     label_lanes(ax, view.lanes)
     ax.set_xlim(0, 1.01 * end)
     format_ticks(ax.xaxis, partial(format_cost, unit=view.unit))

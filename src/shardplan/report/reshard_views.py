@@ -12,7 +12,7 @@ from shardplan.report.views import MemoryView, Span, Tiles, TilesView, TimelineV
 def memory(problem: ReshardProblem, steps: Steps) -> MemoryView:
     during = (cost.memory for cost in step_costs(problem, steps))
     by_device = np.transpose([tile_bytes(problem, problem.source), *during])
-    return MemoryView.of("step (0 is the source)", problem.cluster, by_device)
+    return MemoryView.of("step (0 is the source)", problem.cluster, by_device).merged()
 
 
 def timeline(problem: ReshardProblem, steps: Steps) -> TimelineView:

@@ -1,10 +1,10 @@
 """Draws an array's tiles under each of several layouts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.collections import PatchCollection
 from matplotlib.patches import Rectangle
 
 from shardplan.model.reshard.boxes import Box, Shape
@@ -43,14 +43,19 @@ def draw_tiles(view: TilesView, ax: Axes | None) -> Axes:
 
 
 def _directions(view: TilesView) -> tuple[list[int], list[int]]:
-    """The dims that run down and across. Beyond two, those that are ever split take turns."""
-    boxes = [box for panel in view.panels for box in panel.boxes.values()]
-    dims = [
-        dim
-        for dim, size in enumerate(view.shape)
-        if len(view.shape) <= 2 or any(box[dim] != (0, size) for box in boxes)
+    """The dims that run down and across. Beyond two, the split ones are dealt out evenly."""
+    dims = range(len(view.shape))
+    if len(dims) <= 2:
+        return list(dims[:1]), list(dims[1:])
+    counts = [
+        max(len({box[dim] for box in panel.boxes.values()}) for panel in view.panels)
+        for dim in dims
     ]
-    return dims[::2], dims[1::2]
+    sides: tuple[list[int], list[int]] = [], []
+    for dim in sorted(dims, key=lambda dim: -counts[dim]):
+        if counts[dim] > 1:
+            min(sides, key=lambda side: math.prod(counts[other] for other in side)).append(dim)
+    return sorted(sides[0]), sorted(sides[1])
 
 
 def _holders(panel: Tiles) -> dict[Box, list[int]]:
@@ -72,14 +77,11 @@ def _extent(box: Box, shape: Shape, dims: Sequence[int]) -> tuple[float, float]:
 
 
 def _draw_tile(ax: Axes, tile: Rectangle, devices: Sequence[int]) -> None:
-    """A stripe for each device that holds the tile, and their numbers if there is room."""
+    """In the colour of the first device that holds it, with their numbers if there is room."""
     x, y, width, height = tile.get_bbox().bounds
-    step = width / len(devices)
-    stripes = [Rectangle((x + index * step, y), step, height) for index in range(len(devices))]
-    fills = [colour(device) for device in devices]
-    ax.add_collection(PatchCollection(stripes, facecolor=fills, alpha=0.55, linewidth=0))
-    tile.set(fill=False, edgecolor=INK, linewidth=min(1.0, 20 * min(width, height)))
-    ax.add_patch(tile)
+    fill, line = (colour(devices[0]), 0.55), min(1.0, 20 * min(width, height))
+    tile.set(facecolor=fill, edgecolor=INK, linewidth=line)
+    ax.add_artist(tile)
     for text in (",".join(map(str, devices)), f"{devices[0]} +{len(devices) - 1}"):
         for rotation, along, beside in ((0, width, height), (90, height, width)):
             if along >= _DIGIT_WIDTH * len(text) and beside >= _DIGIT_HEIGHT:

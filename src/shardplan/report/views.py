@@ -1,11 +1,13 @@
 """What the plots of a plan draw. Each kind of plan describes itself in these terms."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from shardplan.model.cluster import Cluster
+from shardplan.model.errors import some_of
 from shardplan.model.reshard.boxes import Box, Shape
 
 
@@ -38,6 +40,17 @@ class MemoryView(NamedTuple):
     def of(cls, step_name: str, cluster: Cluster, profiles: Iterable[NDArray[Any]]) -> "MemoryView":
         capacities = {device.name: device.capacity for device in cluster.devices}
         return cls(step_name, dict(zip(cluster.names, profiles, strict=True)), capacities)
+
+    def merged(self) -> "MemoryView":
+        """With one entry for all devices that are alike."""
+        alike = defaultdict(list)
+        for name, profile in self.profiles.items():
+            alike[profile.tobytes(), self.capacities[name]].append(name)
+        firsts = {some_of(names, 2): names[0] for names in alike.values()}
+        return self._replace(
+            profiles={label: self.profiles[name] for label, name in firsts.items()},
+            capacities={label: self.capacities[name] for label, name in firsts.items()},
+        )
 
 
 class Span(NamedTuple):
