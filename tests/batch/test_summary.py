@@ -101,6 +101,7 @@ def test_results_as_spreadsheets_save_them(read, text):
         ("My results\n" + CSV, "the first line must name the column 'input'"),
         (CSV.replace(",", ";").replace(";8;", ";8,5;"), "row 1: objective must be a number"),
         (CSV.replace(",8,", ",nan,"), "row 1: objective must be a number"),
+        (CSV.replace(",8,", ",,"), "row 1: its objective does not fit the status 'feasible'"),
         (CSV + "a,mine,0,feasible,1,1,1,x", "row 11 repeats"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from shardplan.batch.record import Failure
+from shardplan.batch.runs import OPTION_PREFIX
 from shardplan.batch.store import INDEX, Store, join
 from shardplan.batch.table import COLUMNS, columns_of
 from shardplan.formats.files import StrPath, read_text, reading
@@ -59,7 +60,7 @@ def _read_csv(path: Path) -> pd.DataFrame:
     except csv.Error as error:
         raise InputError(f"not valid CSV: {error}") from error
     header, *rows = [line for line in lines if any(line)] or [[]]
-    names = [name.lower() if name and name.lower() in COLUMNS else name for name in header]
+    names = [name and _column(name) for name in header]
     for name in _REQUIRED:
         if names.count(name) != 1:
             raise InputError(f"the first line must name the column {name!r}, once")
@@ -73,6 +74,12 @@ def _read_csv(path: Path) -> pd.DataFrame:
         if numbers.count() == frame[name].count():
             frame[name] = numbers
     return frame
+
+
+def _column(heading: str) -> str:
+    """Our own columns may come back in capitals or with spaces. Attributes stay as they are."""
+    name = heading.lower().replace(" ", "_")
+    return name if name in COLUMNS or name.startswith(OPTION_PREFIX) else heading
 
 
 def _checked(frame: pd.DataFrame) -> pd.DataFrame:
@@ -89,6 +96,9 @@ def _checked(frame: pd.DataFrame) -> pd.DataFrame:
     frame["status"] = frame["status"].astype(str).str.lower()
     for index, status in frame["status"][~frame["status"].isin(_STATUSES)].items():
         raise InputError(f"row {index + 1}: {unknown_name('status', status, _STATUSES)}")
+    has_plan = frame["status"].isin([Status.OPTIMAL, Status.FEASIBLE])
+    for index, status in frame["status"][has_plan != frame["objective"].notna()].items():
+        raise InputError(f"row {index + 1}: its objective does not fit the status {status!r}")
     frame["instance"] = frame["instance"].astype(object).fillna(frame["input"])
     for index in frame.index[frame.duplicated(["instance", "method", "seed"])]:
         raise InputError(f"row {index + 1} repeats the instance, method and seed of an earlier row")
