@@ -11,12 +11,11 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 import shardplan
-from shardplan import report
-from shardplan.batch.generate import generate_graph
+from shardplan import generate_graph, report
 from shardplan.report.figures import colour
 from shardplan.report.placement_views import timeline
 from tests.batch.test_summary import STORED
-from tests.conftest import EXAMPLES
+from tests.conftest import EXAMPLES, TINY_LLAMA
 
 NAME = "<script>alert(1)</script>$x^$_&|"
 
@@ -103,6 +102,28 @@ def test_a_timeline_ends_at_the_cost(objective):
     result = shardplan.place(generate_graph(30), **options)
     spans = timeline(result.problem, result.plan).spans
     assert max(span.stop for span in spans) == pytest.approx(result.objective)
+
+
+def test_tiles_are_drawn_where_they_lie():
+    mesh = {"x": 2, "y": 2}
+    sides = {
+        "source": {"mesh": mesh, "spec": [["x"], []]},
+        "target": {"mesh": mesh, "spec": [[], ["y"]]},
+    }
+    result = shardplan.reshard({"shape": [3, 4], "dtype": "float32", **sides}, method="direct")
+    ax = report.plot_tiles(result)
+    source, target = np.reshape([tile.get_bbox().bounds for tile in ax.patches], (2, 2, 4))
+    assert source == pytest.approx(np.array([[0, 0, 1, 2 / 3], [0, 2 / 3, 1, 1 / 3]]))
+    assert target[:, 2:].tolist() == [[0.5, 1], [0.5, 1]]
+    assert {"0,1", "2,3", "0,2", "1,3"} <= {text.get_text() for text in ax.texts}
+
+
+def test_a_sharded_model_is_drawn_by_layout():
+    result = shardplan.shard(TINY_LLAMA, cluster="2xh100", method="megatron")
+    lanes = {label.get_text() for label in report.plot_graph(result).get_yticklabels()}
+    assert {"replicated", "partial sum on x"} < lanes
+    assert report.plot_timeline(result).dataLim.x1 == pytest.approx(result.objective)
+    assert report.plot_memory(result).patches[0].get_width() == result.evaluation.memory["h100:0"]
 
 
 def test_a_large_graph_is_grouped():

@@ -14,11 +14,26 @@ import psutil
 import pytest
 
 import shardplan
-from shardplan.batch.results import read_history, read_results
-from shardplan.batch.runner import run_batch
+from shardplan import read_history, read_results, run_batch
 from tests.conftest import ROOT
 
 SEEDS = list(range(6))
+GATHER = {
+    "shape": [8, 8],
+    "dtype": "float32",
+    "source": {"mesh": {"x": 2}, "spec": [["x"], []]},
+    "target": {"mesh": {"x": 2}, "spec": [[], []]},
+}
+TWO_NODES = {
+    "problem": {
+        "nodes": {
+            "intervals": [[0, 2], [1, 3]],
+            "costs": [[1, 2], [1, 5]],
+            "usages": [[30, 10], [50, 10]],
+        },
+        "edges": {"nodes": [], "costs": []},
+    }
+}
 
 
 def wait_for(condition):
@@ -138,6 +153,25 @@ def test_failures_become_rows_and_the_rest_go_on(cli, write_suite, tmp_path):
         return cli("batch", suite, "-o", "out", "--dry-run", "--json", *flags)["pending"]
 
     assert (pending(), pending("--retry"), pending("--redo", "greedy")) == (0, 5, 1)
+
+
+@pytest.mark.parametrize(
+    ("command", "input", "content", "share", "capacity"),
+    [
+        # The target's tile is the whole array of 256 bytes.
+        ("reshard", {"cases": True}, [GATHER], "200%", 512),
+        # The two nodes are live together, and use at most 30 and 50.
+        ("shard", {}, TWO_NODES, "50%", 40),
+    ],
+)
+def test_other_planners(write_suite, tmp_path, command, input, content, share, capacity):
+    (tmp_path / "input.json").write_text(json.dumps(content))
+    input = input | {"path": "input.json", "options": {"memory": share}}
+    run_batch(write_suite(command=command, inputs=input, methods="auto"), tmp_path / "out")
+    (row,) = rows(tmp_path / "out")
+    assert (row["status"], int(row["capacity"])) == ("optimal", capacity)
+    shardplan.write_report(tmp_path / "out" / row["plan"], tmp_path / "plot.svg", plot="memory")
+    assert "capacity" in (tmp_path / "plot.svg").read_text()
 
 
 def test_a_run_that_hangs_is_killed(write_suite, tmp_path):

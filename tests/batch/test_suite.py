@@ -9,9 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardplan import InputError
-from shardplan.batch.generate import generate_graph
-from shardplan.batch.runner import run_batch
+from shardplan import InputError, generate_graph, run_batch
 from shardplan.batch.suite import read_suite
 from tests.conftest import EXAMPLES
 

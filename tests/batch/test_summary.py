@@ -10,9 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from shardplan import InputError, report
-from shardplan.batch.results import read_history, read_results
-from shardplan.report.summary import summarize
+from shardplan import InputError, read_history, read_results, report, summarize
 from shardplan.report.tables import caveats
 
 CSV = """\

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from shardplan.heuristics.sharding.styles import replicate
 from shardplan.model.errors import InputError
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import PlacementProblem
 from shardplan.model.reshard.evaluate import tile_bytes
 from shardplan.model.reshard.problem import ReshardProblem
-from shardplan.model.result import Result
+from shardplan.model.result import Limits, Result
+from shardplan.model.sharding.model_evaluate import forecast
+from shardplan.model.sharding.model_problem import ModelProblem
 from shardplan.model.sharding.problem import ShardingProblem
 
 
@@ -42,8 +45,15 @@ def _largest_strategies(problem: ShardingProblem) -> int:
     return int(problem.timeline.profile(largest).max(initial=0))
 
 
+def _replicated_model(problem: ModelProblem) -> int:
+    plan = replicate(problem, Limits())
+    assert plan is not None
+    return int(forecast(problem, plan).memory.max())
+
+
 _FULL_MEMORY: dict[str, Callable[[Any], int]] = {
     "placement": _whole_graph,
     "reshard": _larger_tile,
     "sharding": _largest_strategies,
+    "model-sharding": _replicated_model,
 }

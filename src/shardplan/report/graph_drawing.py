@@ -83,7 +83,7 @@ def _draw_edges(ax: Axes, edges: Iterable[tuple[int, int, float]], points: Seque
             [(x0, y0), (middle, y0), (middle, y1), (x1, y1)], [Path.MOVETO, *[Path.CURVE4] * 3]
         )
         ink = GREY if round(y0) == round(y1) else INK
-        style = {"color": ink, "linewidth": 0.5 + 1.5 * share, "alpha": 0.15 + 0.5 * share}
+        style = {"color": ink, "linewidth": 0.5 + 1.5 * share, "alpha": 0.3 + 0.4 * share}
         ax.add_patch(PathPatch(curve, fill=False, **style))
 
 

@@ -79,7 +79,9 @@ def plot_memory_profile(plan: AnyResult | StrPath, ax: Axes | None = None) -> Ax
         lines[name] = ax.stairs(peaks, edges, baseline=None, color=ink, linewidth=1.5)
     near = {size for name in fullest if (size := view.capacities[name]) and size < 3 * highest}
     for size in near:
-        lines["capacity"] = ax.axhline(size, color=INK, linestyle="--", linewidth=1)
+        first, *others = (name for name in names if view.capacities[name] == size)
+        label = f"capacity of {first}" + (f" +{len(others)}" if others else "")
+        lines[label] = ax.axhline(size, color=colour(names.index(first)), linestyle="--")
     legend(ax, list(lines.values()), list(lines))
     ax.set(xlabel=view.step_name, ylim=(0, 1.08 * max([highest, *near])))
     ax.locator_params(axis="x", integer=True)

@@ -6,7 +6,7 @@ from shardplan.model.reshard.evaluate import step_costs, tile_bytes
 from shardplan.model.reshard.layout import Layout
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.steps import Steps
-from shardplan.report.views import MemoryView, Span, Tiles, TilesView, TimelineView, Views
+from shardplan.report.views import MemoryView, Tiles, TilesView, TimelineView, Views
 
 
 def memory(problem: ReshardProblem, steps: Steps) -> MemoryView:
@@ -16,9 +16,8 @@ def memory(problem: ReshardProblem, steps: Steps) -> MemoryView:
 
 
 def timeline(problem: ReshardProblem, steps: Steps) -> TimelineView:
-    times = np.cumsum([0, *(cost.seconds for cost in step_costs(problem, steps))])
-    spans = [Span(lane, times[lane], times[lane + 1]) for lane in range(len(steps))]
-    return TimelineView("Predicted timeline", _step_names(steps), spans)
+    seconds = (cost.seconds for cost in step_costs(problem, steps))
+    return TimelineView.in_turn(dict(zip(_step_names(steps), seconds, strict=True)))
 
 
 def tiles(problem: ReshardProblem, steps: Steps) -> TilesView:

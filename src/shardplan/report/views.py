@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -67,6 +68,13 @@ class TimelineView(NamedTuple):
     lanes: Sequence[str]
     spans: Sequence[Span]
     unit: str = "s"
+
+    @classmethod
+    def in_turn(cls, seconds: Mapping[str, float]) -> "TimelineView":
+        """Named steps that run one after another, each in its own lane."""
+        ends = pairwise(accumulate(seconds.values(), initial=0.0))
+        spans = [Span(lane, start, stop) for lane, (start, stop) in enumerate(ends)]
+        return cls("Predicted timeline", list(seconds), spans)
 
 
 class Tiles(NamedTuple):
