@@ -12,6 +12,8 @@ from matplotlib.image import imread
 
 import shardplan
 from shardplan import generate_graph, report
+from shardplan.api.reshard import reshard
+from shardplan.api.sharding import shard
 from shardplan.report.figures import colour
 from shardplan.report.placement_views import timeline
 from tests.batch.test_summary import STORED
@@ -110,7 +112,7 @@ def test_tiles_are_drawn_where_they_lie():
         "source": {"mesh": mesh, "spec": [["x"], []]},
         "target": {"mesh": mesh, "spec": [[], ["y"]]},
     }
-    result = shardplan.reshard({"shape": [3, 4], "dtype": "float32", **sides}, method="direct")
+    result = reshard({"shape": [3, 4], "dtype": "float32", **sides}, method="direct")
     ax = report.plot_tiles(result)
     source, target = np.reshape([tile.get_bbox().bounds for tile in ax.patches], (2, 2, 4))
     assert source == pytest.approx(np.array([[0, 0, 1, 2 / 3], [0, 2 / 3, 1, 1 / 3]]))
@@ -119,7 +121,7 @@ def test_tiles_are_drawn_where_they_lie():
 
 
 def test_a_sharded_model_is_drawn_by_layout():
-    result = shardplan.shard(TINY_LLAMA, cluster="2xh100", method="megatron")
+    result = shard(TINY_LLAMA, cluster="2xh100", method="megatron")
     lanes = {label.get_text() for label in report.plot_graph(result).get_yticklabels()}
     assert {"replicated", "partial sum on x"} < lanes
     assert report.plot_timeline(result).dataLim.x1 == pytest.approx(result.objective)
