@@ -7,6 +7,7 @@ which keeps the layers alike. That narrows the choice of prices, never the choic
 
 import math
 from collections.abc import Callable
+from itertools import takewhile
 
 import numpy as np
 from scipy.optimize import linprog
@@ -18,8 +19,8 @@ from shardplan.model.sharding.repeated import RepeatedProblem
 _DEAREST = 1e6
 """The highest price of all the memory, in units of the cheapest plan's cost."""
 _CONVERGED = 1e-4
-_MARGINS = (1.001, 1.01, 1.1, 1.3, 2.0, 4.0, 16.0, 256.0)
-"""Factors by which the best prices are raised and lowered to find a plan that just fits."""
+_CHANGES = (0.001, 0.01, 0.1, *[0.25] * 8, *[1.0] * 8, 15.0, 15.0)
+"""The successive shares by which prices rise until a plan fits, or fall until it does not."""
 _JOINT = 300
 """The nodes, about a layer's worth, in which one plan may turn into another."""
 
@@ -46,7 +47,7 @@ class PriceSearch:
         self._folding = Folding(
             problem, self._order, self._classes, np.full_like(self._classes, FREE)
         )
-        self._best_prices = np.zeros(len(problem.node_menus))
+        self._best_prices = np.zeros(len(self._repeats))
         self._costs: list[float] = []
         self._loads: list[Floats] = []
 
@@ -64,7 +65,7 @@ class PriceSearch:
         Like layers all flip between a lean and a fast plan at the same price. So the first nodes
         follow the lean plan and the last ones the fast plan, and bisection finds where to change.
         """
-        lean, fast = (self._nearest_plan(stop, fitting) for fitting in (True, False))
+        lean, fast = self._lean_plan(stop), self._fast_plan(stop)
         if lean is None or fast is None:
             return
         too_few, enough = -_JOINT, len(lean)
@@ -75,11 +76,25 @@ class PriceSearch:
             else:
                 too_few = middle
 
-    def _nearest_plan(self, stop: Callable[[], bool], fitting: bool) -> Ints | None:
-        """Raises the best prices until the plan fits, or lowers them until it does not."""
-        factors = (margin if fitting else 1 / margin for margin in _MARGINS if not stop())
-        plans = (self._folding.solve(self._best_prices * factor)[1] for factor in factors)
-        return next((plan for plan in plans if self._keep(plan) == fitting), None)
+    def _lean_plan(self, stop: Callable[[], bool]) -> Ints | None:
+        """Raises the best prices, at the moments that overflow, until the plan fits."""
+        prices, limit = self._best_prices.copy(), self.problem.limit or 1
+        for change in takewhile(lambda _: not stop(), _CHANGES):
+            if self._keep(plan := self._folding.solve(self._node_prices(prices))[1]):
+                return plan
+            excess = np.bincount(self._moments, np.maximum(0, self.problem.profile(plan) - limit))
+            total = max(prices.sum(), 0.01 * self.bound / limit)
+            prices += change * total * excess / max(1, excess.sum())
+        return None
+
+    def _fast_plan(self, stop: Callable[[], bool]) -> Ints | None:
+        """Lowers the best prices until the plan no longer fits."""
+        prices = self._node_prices(self._best_prices)
+        for change in takewhile(lambda _: prices.any() and not stop(), _CHANGES):
+            prices /= 1 + change
+            if not self._keep(plan := self._folding.solve(prices)[1]):
+                return plan
+        return None
 
     def _joined(self, first: Ints, second: Ints, joint: range) -> Ints:
         """The best choice that follows one plan before the joint, and another after it."""
@@ -87,18 +102,24 @@ class PriceSearch:
         fixed = np.select([nodes < joint.start, nodes >= joint.stop], [first, second], FREE)
         # What every layer reads has to suit both plans.
         fixed[edges[np.isin(edges, self._folding.cut_nodes).any(axis=1)]] = FREE
-        return Folding(self.problem, self._order, self._classes, fixed).solve(self._best_prices)[1]
+        folding = Folding(self.problem, self._order, self._classes, fixed)
+        return folding.solve(self._node_prices(self._best_prices))[1]
 
-    def _try_prices(self, prices: Floats) -> bool:
-        """Takes a price per class of moments. Returns whether it led to a new plan to mix in."""
-        timeline, limit = self.problem.timeline, self.problem.limit or 0
+    def _node_prices(self, prices: Floats) -> Floats:
+        """What a byte costs each node over its life, given a price per class of moments."""
+        timeline = self.problem.timeline
         elapsed = np.append(0, np.cumsum((prices / self._repeats)[self._moments]))
         # Like nodes pay alike. Taking the least of them keeps the bound valid in any case.
         least = np.full(self._classes.max() + 1, np.inf)
         np.minimum.at(least, self._classes, elapsed[timeline.stop] - elapsed[timeline.first])
-        value, choice = self._folding.solve(least[self._classes])
+        return np.take(least, self._classes)
+
+    def _try_prices(self, prices: Floats) -> bool:
+        """Takes the bound that the prices give. Returns whether they led to a new plan."""
+        limit = self.problem.limit or 0
+        value, choice = self._folding.solve(self._node_prices(prices))
         if (bound := value - limit * float(prices.sum())) > self.bound:
-            self.bound, self._best_prices = bound, least[self._classes]
+            self.bound, self._best_prices = bound, prices
         if prices.any() and (excess := bound - 2 * self.problem.ceiling) > 0:
             self.overflow = excess / float(prices.sum())
         self._keep(choice)

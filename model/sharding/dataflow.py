@@ -111,7 +111,8 @@ class Dataflow:
         return needed[::-1]
 
     def _find_tensors(self) -> None:
-        writers, readers = {}, defaultdict(list)
+        writers: dict[str, Port] = {}
+        readers: dict[str, list[Port]] = defaultdict(list)
         for index, task in enumerate(self.tasks):
             writers |= {value.name: Port(index, at) for at, value in enumerate(task.results)}
             for position, value in enumerate(task.operands):

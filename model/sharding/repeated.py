@@ -113,4 +113,4 @@ class _Pool:
         self._flat = np.concatenate([np.empty(0), *(row.ravel() for row in rows)])
 
     def pick(self, rows: Ints, entries: Ints) -> Floats:
-        return self._flat[self._starts[rows] + entries]
+        return np.take(self._flat, self._starts[rows] + entries)

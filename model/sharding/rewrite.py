@@ -101,15 +101,18 @@ def _to_tile_shape(op_type: str) -> Callable[[Piece], Operator]:
     return rewrite
 
 
-def _bias_once(piece: Piece) -> Operator:
-    """Only the first addend of a partial sum includes the bias."""
-    return replace(piece.own, inputs=piece.own.inputs[:2]) if piece.addend else piece.own
+def _gemm(piece: Piece) -> Operator:
+    """Only the first addend of a partial sum includes the bias. Old opsets insist on having one."""
+    if not piece.addend:
+        return piece.own
+    return replace(piece.own, inputs=(*piece.own.inputs[:2], piece.scalar(0, like=piece.output)))
 
 
 def _conv(piece: Piece) -> Operator:
-    channels, kernel = (piece.values[name].shape[1] for name in piece.own.inputs[:2])
-    attributes = {**piece.own.attributes, "group": channels // kernel}
-    return replace(_bias_once(piece), attributes=attributes)
+    inputs = piece.own.inputs[:2] if piece.addend else piece.own.inputs
+    channels, per_group = (piece.values[name].shape[1] for name in inputs[:2])
+    attributes = {**piece.own.attributes, "group": channels // per_group}
+    return replace(piece.own, inputs=inputs, attributes=attributes)
 
 
 def _mean(piece: Piece) -> Operator:
@@ -144,7 +147,7 @@ def _lookup(piece: Piece) -> Operator:
 _REWRITES: dict[str, Callable[[Piece], Operator]] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _to_tile_shape("Reshape")),
     "Expand": _to_tile_shape("Expand"),
-    "Gemm": _bias_once,
+    "Gemm": _gemm,
     "Conv": _conv,
     "ReduceMean": _mean,
     "Gather": _lookup,

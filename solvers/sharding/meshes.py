@@ -20,6 +20,7 @@ from shardplan.solvers.sharding.planner import PLANNER
 
 ModelSearch = Search[ModelProblem, ModelPlan]
 
+_PRICES = "memory-prices"
 _TICKS = 1e11
 """Whole ticks in a mesh's bound, so many that rounding stays below the optimality tolerance."""
 
@@ -46,7 +47,8 @@ def priced_plan(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
 
 def _price_meshes(search: ModelSearch) -> list["_MeshSearch"]:
     meshes: list[_MeshSearch] = []
-    meshes += (_MeshSearch(search, own, meshes) for own in search.problem.options.values())
+    for options in search.problem.options.values():
+        meshes.append(_MeshSearch(search, options, peers=meshes))
     # The mesh of the best baseline is likely to give a plan that rules out the others early.
     meshes.sort(key=lambda own: not (search.plan and search.plan.mesh == own.options.mesh))
     for mesh in meshes:
@@ -95,12 +97,11 @@ class _MeshSearch:
         """Runs one of the sharding planner's methods on the problem with all layers written out."""
         self.turns += 1
         inner = _UnrolledSearch(self, gap, share)
-        starts = [self.prices.best]
-        if self.search.plan and self.search.plan.mesh == self.options.mesh:
-            starts.append(self.pairwise.encode(self.search.plan))
-        for start in starts:
-            if start is not None:
-                inner.offer(tuple(map(int, start)), "memory-prices")
+        if self.prices.best is not None:
+            inner.offer(tuple(self.prices.best.tolist()), _PRICES)
+        best = self.search.plan
+        if best and best.mesh == self.options.mesh and (choice := self.pairwise.encode(best)):
+            inner.offer(choice, str(self.search.method))
         PLANNER.strategies[method](inner)
         if inner.refutation:
             self.prove(math.inf)
@@ -112,7 +113,7 @@ class _MeshSearch:
 
     def _offer_priced(self) -> None:
         if self.prices.best is not None and self.prices.cost < self.search.cost:
-            self.search.offer(self.pairwise.decode(self.prices.best), "memory-prices")
+            self.search.offer(self.pairwise.decode(self.prices.best), _PRICES)
 
 
 class _UnrolledSearch(Search[ShardingProblem, Choice]):

@@ -62,6 +62,7 @@ CASES = [
     "Gemm<alpha=0.5,beta=2.0>(float[2,4] float[4,6] float[6])",
     "Gemm<transA=1,transB=1>(float[4,2] float[6,4] float[2,1])",
     "Gemm(float[2,4] float[4,4])",
+    "Gemm(float[2,4] float[4,4] float[4]) @9",
     'Einsum<equation="...ij,...jk->...ki">(float[2,2,4] float[2,4,2])',
     'Einsum<equation="ij,k->i">(float[2,4] float[2])',
     "Conv<pads=[1,1,1,1]>(float[2,4,4,4] float[4,4,3,3] float[4])",

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 
 from shardplan.api.kinds import Table
+from shardplan.model.reshard.boxes import Shape
 from shardplan.model.reshard.costs import step_cost
 from shardplan.model.reshard.steps import StepKind
 from shardplan.model.sharding.model_evaluate import forecast, moves
 from shardplan.model.sharding.model_problem import ModelPlan, ModelProblem
+from shardplan.model.sharding.tiling import Tiling
 from shardplan.model.units import format_bytes, format_seconds
 
 _MOST_ROWS = 12
@@ -33,13 +35,13 @@ def _summary(problem: ModelProblem, plan: ModelPlan) -> Table:
 def _weights(problem: ModelProblem, plan: ModelPlan) -> Table:
     """Weights of one shape that are treated alike share a row, and the largest rows are shown."""
     options, values = problem.options[plan.mesh], problem.flow.graph.values
-    alike: dict[tuple[object, ...], list[str]] = defaultdict(list)
+    alike: dict[tuple[Shape, Tiling, bool], list[str]] = defaultdict(list)
     for name, views in problem.flow.weights.items():
         is_moved = any(view.value.name in plan.conversions for view in views)
         alike[values[name].shape, plan.origins[name], is_moved].append(name)
     rows = []
-    for (*_, is_moved), names in alike.items():
-        first, tiling = values[names[0]], plan.origins[names[0]]
+    for (_, tiling, is_moved), names in alike.items():
+        first = values[names[0]]
         size = sum(options.size(tiling, values[name]) for name in names)
         cells = (first.name, len(names), list(first.shape), options.layout(tiling, first))
         rows.append((size, [*map(str, cells), "yes" if is_moved else "no", format_bytes(size)]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ def run_sharded(
     inputs = make_inputs(model, source.dims, options.inputs, options.seed)
     programs = [Program(problem, plan, rank) for rank in plan.mesh.devices]
     jobs = [_job(program, inputs, weights, fragments) for program in programs]
-    expected = backend.once(lambda: Session(source.path).run(inputs))
+    expected = backend.once(lambda: _reference(source.path).run(inputs))
     results = backend.run(_work, jobs)
     # Replicas are compared too: each rank's tiles take their turn on top of the others'.
     joined = [_joined(programs, results, on_top) for on_top in plan.mesh.devices]
@@ -140,6 +141,13 @@ def _held(world: Communicator, tensors: dict[str, Any]) -> dict[str, Any]:
         for array in tensor if isinstance(tensor, list) else [tensor]:
             world.hold(array)
     return tensors
+
+
+def _reference(model: Path) -> Session:
+    """Ranks feed their weights as inputs, and some quantised kernels round otherwise if packed."""
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    return Session(model, options)
 
 
 def kernel_session(model: bytes) -> Session:
