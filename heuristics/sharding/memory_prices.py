@@ -90,7 +90,7 @@ class PriceSearch:
     def _fast_plan(self, stop: Callable[[], bool]) -> Ints | None:
         """Lowers the best prices until the plan no longer fits."""
         prices = self._node_prices(self._best_prices)
-        for change in takewhile(lambda _: prices.any() and not stop(), _CHANGES):
+        for change in takewhile(lambda _: self._best_prices.any() and not stop(), _CHANGES):
             prices /= 1 + change
             if not self._keep(plan := self._folding.solve(prices)[1]):
                 return plan
