@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from shardplan.heuristics.sharding.styles import replicate
-from shardplan.model.errors import InputError
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import PlacementProblem
 from shardplan.model.reshard.evaluate import tile_bytes
+from shardplan.model.reshard.many_problem import ManyProblem
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.result import Limits, Result
 from shardplan.model.sharding.model_evaluate import forecast
@@ -26,8 +26,6 @@ def memory_share(memory: object) -> float | None:
 
 def full_memory(result: Result[Any, Any]) -> int:
     """The bytes that "100%" stands for in this result's problem."""
-    if result.planner not in _FULL_MEMORY:
-        raise InputError(f"a {result.planner} problem takes its memory as a size, not a share")
     return _FULL_MEMORY[result.planner](result.problem)
 
 
@@ -37,6 +35,10 @@ def _whole_graph(problem: PlacementProblem) -> int:
 
 def _larger_tile(problem: ReshardProblem) -> int:
     return max(int(tile_bytes(problem, end).max()) for end in (problem.source, problem.target))
+
+
+def _larger_side(problem: ManyProblem) -> int:
+    return int(np.max(problem.resident))
 
 
 def _largest_strategies(problem: ShardingProblem) -> int:
@@ -54,6 +56,7 @@ def _replicated_model(problem: ModelProblem) -> int:
 _FULL_MEMORY: dict[str, Callable[[Any], int]] = {
     "placement": _whole_graph,
     "reshard": _larger_tile,
+    "reshard-many": _larger_side,
     "sharding": _largest_strategies,
     "model-sharding": _replicated_model,
 }

@@ -1,7 +1,6 @@
 """Holds a suite's methods and options against the planner, before anything runs."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, get_type_hints
 
 from shardplan.api.clusters import load_cluster
@@ -43,11 +42,8 @@ def vet(runs: list[Run]) -> None:
 
 
 def _check_methods(command: Command, runs: Iterable[Run]) -> None:
-    known: dict[str, Any] = {}
-    for kind in command.kinds:
-        with suppress(ModuleNotFoundError):
-            planner = kind_of(kind).planner
-            known |= {**planner.strategies, **planner.heuristics}
+    planners = [kind_of(kind).planner for kind in command.kinds]
+    known = dict.fromkeys(name for p in planners for name in (*p.strategies, *p.heuristics))
     for run in runs:
         scores_a_split = run.method.name == "start" and "start" in run.options
         if run.method.name not in known and not scores_a_split:
