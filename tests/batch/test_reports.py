@@ -89,6 +89,14 @@ def test_names_stay_text_in_markdown_and_latex(cli, results, tmp_path):
     assert latex in (tmp_path / "tables.tex").read_text()
 
 
+def test_results_without_any_plan_get_a_page(cli, tmp_path):
+    header = "input,method,seed,status,objective,bound,seconds"
+    (tmp_path / "results.csv").write_text(f"{header}\na,greedy,0,crash,,,\n")
+    cli("report", "results.csv", "-o", "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "Failed runs" in page and "<figure" not in page
+
+
 def test_one_plot_is_saved(cli, results, tmp_path):
     cli("report", results, "-o", "plot.pdf")
     cli("report", results, "-o", "plot.svg", "--plot", "capacity")
@@ -118,6 +126,14 @@ def test_tiles_are_drawn_where_they_lie():
     assert source == pytest.approx(np.array([[0, 0, 1, 2 / 3], [0, 2 / 3, 1, 1 / 3]]))
     assert target[:, 2:].tolist() == [[0.5, 1], [0.5, 1]]
     assert {"0,1", "2,3", "0,2", "1,3"} <= {text.get_text() for text in ax.texts}
+
+
+@pytest.mark.parametrize("name", ["reshard.json", "reshard_model.json"])
+def test_a_reshard_is_drawn_at_its_cost_and_memory(name):
+    result = reshard(EXAMPLES / name, method="greedy")
+    assert report.plot_timeline(result).dataLim.x1 == pytest.approx(result.objective)
+    peaks = {bar.get_width() for bar in report.plot_memory(result).containers[0]}
+    assert peaks == set(result.evaluation.memory.values())
 
 
 def test_a_sharded_model_is_drawn_by_layout():

@@ -99,6 +99,7 @@ def _checked(frame: pd.DataFrame) -> pd.DataFrame:
     has_plan = frame["status"].isin([Status.OPTIMAL, Status.FEASIBLE])
     for index, status in frame["status"][has_plan != frame["objective"].notna()].items():
         raise InputError(f"row {index + 1}: its objective does not fit the status {status!r}")
+    frame["run"] = frame["run"].astype(object)  # Even if empty, it joins the history's.
     frame["instance"] = frame["instance"].astype(object).fillna(frame["input"])
     for index in frame.index[frame.duplicated(["instance", "method", "seed"])]:
         raise InputError(f"row {index + 1} repeats the instance, method and seed of an earlier row")
