@@ -9,6 +9,7 @@ from shardplan.cli.main import main
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 TINY_LLAMA = EXAMPLES / "tiny_llama.onnx"
+STORED = ROOT / "tests" / "stored"
 
 
 @pytest.fixture
