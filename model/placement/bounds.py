@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from shardplan.model.errors import some_of
 from shardplan.model.placement.memory import memory_alone
-from shardplan.model.placement.problem import Floats, Objective, PlacementProblem
+from shardplan.model.placement.path_bounds import path_bound
+from shardplan.model.placement.problem import Floats, Objective, PlacementProblem, Workload
 from shardplan.model.units import format_bytes
 
 
@@ -34,56 +35,22 @@ def obstacle(problem: PlacementProblem) -> str | None:
 
 
 def lower_bound(problem: PlacementProblem) -> float:
-    """A bound from each node's best time, with transfers free."""
+    """A bound from each node's best time and, for latency, from a longest path."""
     usable = candidates(problem)
     return math.fsum(
-        work.weight * _compute_bound(problem, np.where(usable, work.times, np.inf))
+        work.weight * _compute_bound(problem, work, np.where(usable, work.times, np.inf))
         for work in problem.workloads
     )
 
 
-def _compute_bound(problem: PlacementProblem, times: Floats) -> float:
+def _compute_bound(problem: PlacementProblem, workload: Workload, times: Floats) -> float:
     fastest = times.min(axis=1)
     if problem.objective is Objective.SERIAL:
         return math.fsum(fastest)
     average = 0.0 if problem.pools else _average_load(times)
     if problem.objective is Objective.THROUGHPUT:
         return max(average, float(np.bincount(problem.group_of, fastest).max()))
-    return max(average, _longest_path(problem, fastest.tolist()))
-
-
-def _longest_path(problem: PlacementProblem, times: list[float]) -> float:
-    finishes, latest_input = list(times), {}
-    for source, target in problem.edges:
-        if finishes[source] + times[target] >= finishes[target]:
-            finishes[target], latest_input[target] = finishes[source] + times[target], source
-    path = [int(np.argmax(finishes))]
-    while path[-1] in latest_input:
-        path.append(latest_input[path[-1]])
-    if not problem.contiguous or problem.pools or len(problem.forward_edges) < len(problem.edges):
-        return finishes[path[0]]
-    # A pipeline changes device in few sections. In all others, side branches run in turn too.
-    side_work = np.sort(_side_work(problem, path[::-1], times))[::-1]
-    return finishes[path[0]] + math.fsum(side_work[problem.num_devices - 1 :])
-
-
-def _side_work(problem: PlacementProblem, path: list[int], times: list[float]) -> Floats:
-    """Per section of a path, the time of the nodes that branch off and rejoin within it."""
-    leaves, rejoins = [-1] * problem.num_nodes, [len(path)] * problem.num_nodes
-    for step, node in enumerate(path):
-        leaves[node] = rejoins[node] = step
-    for source, target in problem.edges:
-        leaves[target] = max(leaves[target], leaves[source])
-    for source, target in reversed(problem.edges):
-        rejoins[source] = min(rejoins[source], rejoins[target])
-    side = [v for v in range(problem.num_nodes) if 0 <= leaves[v] < rejoins[v] < len(path)]
-    bypasses = np.zeros(len(path), dtype=np.int64)
-    for node in side:
-        bypasses[leaves[node] + 1] += 1
-        bypasses[rejoins[node]] -= 1
-    section_of = (bypasses.cumsum() == 0).cumsum()
-    sections = section_of[[leaves[node] for node in side]]
-    return np.bincount(sections, [times[node] for node in side]).astype(np.float64)
+    return max(average, path_bound(problem, workload, times))
 
 
 def _average_load(times: Floats) -> float:

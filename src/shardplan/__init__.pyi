@@ -13,6 +13,15 @@ from .api.plans import export as export
 from .api.plans import load as load
 from .api.plans import run as run
 from .api.plans import save as save
+from .api.reshard import reshard as reshard
+from .api.reshard_arrays import apply as apply
+from .api.reshard_arrays import find_intermediate_sharding as find_intermediate_sharding
+from .api.reshard_arrays import intermediates as intermediates
+from .api.reshard_arrays import (
+    reshard_with_intermediate_sharding as reshard_with_intermediate_sharding,
+)
+from .api.reshard_arrays import transfers as transfers
+from .api.sharding import shard as shard
 from .batch.generate import generate_graph as generate_graph
 from .batch.results import read_history as read_history
 from .batch.results import read_results as read_results
@@ -24,6 +33,8 @@ from .model.cluster import Link as Link
 from .model.errors import InputError as InputError
 from .model.errors import ShardplanError as ShardplanError
 from .model.placement.problem import PlacementProblem as PlacementProblem
+from .model.reshard.layout import Layout as Layout
+from .model.reshard.layout import Mesh as Mesh
 from .model.result import Evaluation as Evaluation
 from .model.result import Limits as Limits
 from .model.result import Result as Result
@@ -32,4 +43,5 @@ from .model.sweep import Sweep as Sweep
 from .report.summary import summarize as summarize
 from .report.writing import write_report as write_report
 from .runtime.compare import RunReport as RunReport
+from .runtime.sharded import ShardedArray as ShardedArray
 from .solvers.search import Constraint as Constraint

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import random
 
 import numpy as np
@@ -20,6 +21,8 @@ from shardplan.model.placement.problem import (
     Transfers,
     Workload,
 )
+
+SEEDS = range(int(os.environ.get("SHARDPLAN_SEEDS", 8)))
 
 every_kind = pytest.mark.parametrize(
     ("objective", "contiguous", "staged"),

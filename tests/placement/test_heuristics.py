@@ -22,7 +22,7 @@ from shardplan.model.result import Limits
 from shardplan.solvers.placement.neighbourhoods import search_neighbourhoods
 from shardplan.solvers.placement.one_device import prove_by_one_device
 from shardplan.solvers.search import Search
-from tests.placement.random_problems import brute_force, every_kind, random_problem
+from tests.placement.random_problems import SEEDS, brute_force, every_kind, random_problem
 
 
 def exact_when_flat(problem):
@@ -166,3 +166,14 @@ def test_a_pipeline_can_overlap_only_as_many_diamonds_as_it_has_cuts():
     assert lower_bound(problem) == 7
     pipeline = replace(problem, contiguous=True)
     assert lower_bound(pipeline) == brute_force(pipeline) == 9
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_the_path_bound_holds_and_gains_from_the_pipeline(staged):
+    gains = 0
+    for seed in range(50 * len(SEEDS) // 8):
+        problem = random_problem(seed, Objective.LATENCY, True, staged)
+        if (best := brute_force(problem)) is not None:
+            assert lower_bound(problem) <= best * (1 + 1e-12), seed
+            gains += lower_bound(problem) > lower_bound(replace(problem, contiguous=False))
+    assert gains or not staged

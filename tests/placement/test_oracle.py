@@ -1,7 +1,5 @@
 """Every formulation against exhaustive search. SHARDPLAN_SEEDS=500 makes it a long campaign."""
 
-import os
-
 import pytest
 from ortools.sat.python import cp_model
 
@@ -17,9 +15,7 @@ from shardplan.solvers.driver import solve
 from shardplan.solvers.placement.formulation import PlacementFormulation
 from shardplan.solvers.placement.planner import PLANNER
 from shardplan.solvers.search import Search
-from tests.placement.random_problems import brute_force, every_kind, random_problem
-
-SEEDS = range(int(os.environ.get("SHARDPLAN_SEEDS", 8)))
+from tests.placement.random_problems import SEEDS, brute_force, every_kind, random_problem
 
 
 @every_kind

@@ -11,7 +11,8 @@ from shardplan.cli.options import PATH, json_option
     "--format",
     required=True,
     metavar="NAME",
-    help="onnx, ort, split, problem, transfers or iopddl.",
+    help="For a placement: onnx, ort, split or problem. For a reshard: transfers. "
+    "For a sharding: onnx or annotated, or iopddl.",
 )
 @click.option("-o", "--output", type=PATH, required=True, help="The file or folder to write.")
 @json_option
