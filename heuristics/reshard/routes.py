@@ -56,9 +56,9 @@ class Router:
         self._costs, self._mesh, self._shape, self._itemsize = costs, mesh, shape, itemsize
         self._numbers: dict[Tiling | None, int] = {}
         self._hops = self._explore()
-        ends = np.array(list(self._hops), dtype=np.int32).reshape(-1, 2).T
-        weights = [hop.seconds + _PER_STEP for hop in self._hops.values()]
-        graph = csr_array((weights, tuple(ends)), shape=(len(self._numbers), len(self._numbers)))
+        tails, heads = np.array(list(self._hops), dtype=np.int32).reshape(-1, 2).T
+        weights = np.array([hop.seconds + _PER_STEP for hop in self._hops.values()], np.float64)
+        graph = csr_array((weights, (tails, heads)), shape=(len(self._numbers), len(self._numbers)))
         self._previous = csgraph.dijkstra(graph, return_predecessors=True)[1].tolist()
 
     def route(self, source: Layout, target: Layout) -> Route:

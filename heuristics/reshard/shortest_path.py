@@ -28,10 +28,15 @@ class Explorer:
     """
 
     def __init__(
-        self, space: Space, ceiling: float = math.inf, exhaustive: bool = False, haste: float = 1
+        self,
+        space: Space,
+        ceiling: float = math.inf,
+        exhaustive: bool = False,
+        detours: bool = True,
     ) -> None:
-        """A `haste` above 1 inflates the estimates. That finds plans sooner, but voids `bound`."""
-        self.space, self.ceiling, self._exhaustive, self._haste = space, ceiling, exhaustive, haste
+        """Without `detours`, plans go straight to their transfer, and `bound` is theirs alone."""
+        self.space, self.ceiling = space, ceiling
+        self._exhaustive, self._detours = exhaustive, detours
         self.edges: list[Edge] = []
         self._reached: dict[Node, tuple[float, Edge | None]] = {START: (0, None)}
         self._open: list[tuple[float, float, int, float, Node, Lead | None]] = []
@@ -75,7 +80,7 @@ class Explorer:
             for edge in lead.edges():
                 self._follow(edge, spent + edge.cost)
         else:
-            for lead in self.space.leads(node):
+            for lead in self.space.leads(node, self._detours):
                 self._push(node, spent, max(lead.least, remaining), lead)
 
     def _follow(self, edge: Edge, spent: float) -> None:
@@ -92,7 +97,7 @@ class Explorer:
 
     def _push(self, node: Node, spent: float, remaining: float, lead: Lead | None = None) -> None:
         # Ties go to what is nearest the goal, which tends to have the fewest steps.
-        if self._promises(total := spent + self._haste * remaining):
+        if self._promises(total := spent + remaining):
             heappush(self._open, (total, remaining, next(self._order), spent, node, lead))
 
     def _promises(self, cost: float) -> bool:
@@ -106,9 +111,20 @@ def shortest_path(problem: ReshardProblem, limits: Limits) -> Steps | None:
 
 
 def greedy(problem: ReshardProblem, limits: Limits) -> Steps | None:
-    """The first plan that fits, from following the fewest bytes. It ignores links and latency."""
+    """The first plan that fits, from following the fewest bytes. It ignores links and latency.
+
+    Collectives go first, unless sends are allowed and bytes are all that counts.
+    """
     if equivalent(problem.shape, problem.source, problem.target):
         return ()
     deadline = monotonic() + limits.time_limit
-    space = Space(replace(problem, objective=Objective.BYTES), with_baselines=False)
-    return Explorer(space).run(deadline, until_found=True)
+    without_sends = problem.collectives_only or problem.objective is Objective.TIME
+    for only in dict.fromkeys((without_sends, problem.collectives_only)):
+        by_bytes = replace(problem, objective=Objective.BYTES, collectives_only=only)
+        explorer = Explorer(Space(by_bytes, with_baselines=False))
+        halfway = (monotonic() + deadline) / 2
+        if plan := explorer.run(
+            deadline if only == problem.collectives_only else halfway, until_found=True
+        ):
+            return plan
+    return None

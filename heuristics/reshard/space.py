@@ -7,7 +7,7 @@ send, to the target or to a finer tiling of it, which all-gathers complete.
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +81,7 @@ class Space:
         self._near, self._far = Side(problem, problem.source), Side(problem, problem.target)
         self._landings = self._far.refinements() if problem.target.summands == 1 else {}
         self._wanted = holdings(problem.target, problem.shape, len(problem.cluster))
+        self._tiling_floor = cache(lambda side, t: self._floor.cost(side.holdings(t), self._wanted))
         arrived = {self._far.tiling.form: 0.0} if self._far.tiling else {}
         self._after_landing = self._far.distances(arrived, StepKind.ALL_GATHER)
         exits = {form: self._after_landing[form] for form in self._landings if self._may_permute}
@@ -92,17 +93,17 @@ class Space:
 
     def estimate(self, node: Node) -> float:
         """A lower bound on the cost from a node to the goal."""
-        floor = self._floor.cost(self._holdings(node), self._wanted)
         if node.tiling is None:
-            return floor
-        return max(floor, self._distances(node.stage, node.tiling.form)[node.tiling.form])
+            return self._floor.cost(self._holdings(node), self._wanted)
+        rest = self._distances(node.stage, node.tiling.form)[node.tiling.form]
+        return max(rest, self._tiling_floor(self._side(node), node.tiling))
 
-    def leads(self, node: Node) -> Iterator[Lead]:
-        """Everything that may follow a node other than the goal."""
+    def leads(self, node: Node, detours: bool = True) -> Iterator[Lead]:
+        """What may follow a node. A detour is a collective between the sums and the transfer."""
         if node == START and self._with_baselines:
             yield Lead(0, self._baselines)
         tiling = node.tiling or self._near.tiling
-        if tiling:
+        if tiling and (detours or tiling.pending or node.stage is Stage.LANDED):
             yield from self._collectives(node, tiling)
         pending = tiling.pending if tiling else self.problem.source.summands > 1
         if node.stage is not Stage.LANDED and not pending:
@@ -169,7 +170,7 @@ class Space:
         """Whether the source has a sender for each device that joins."""
         sizes = tile_bytes(self.problem, self.problem.target)
         sizes[list(self._near.devices)] = 0
-        return np.count_nonzero(sizes) <= len(self._near.devices)
+        return int(np.count_nonzero(sizes)) <= len(self._near.devices)
 
     def _distances(self, stage: Stage, form: Form) -> dict[Form, float]:
         if stage is Stage.LANDED:

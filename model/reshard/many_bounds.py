@@ -1,6 +1,7 @@
 """What holds for every schedule: its busiest port carries at least a fractional routing's load."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from shardplan.model.reshard.many_problem import Delivery, ManyProblem
 Floats = NDArray[np.float64]
 
 _LP_SECONDS = 5.0
+_linprog: Any = optimize.linprog  # Its type stubs leave out sparse matrices.
 
 
 def obstacle(problem: ManyProblem) -> str | None:
@@ -65,9 +67,10 @@ def _port_weights(loads: sparse.csr_array, firsts: NDArray[np.int64]) -> Floats:
         (np.ones(num_routes), np.arange(num_routes), firsts),
         shape=(len(firsts) - 1, num_routes + 1),
     )
-    solution = optimize.linprog(
+    scaled: Any = loads / (loads.max() or 1)
+    solution = _linprog(
         np.append(np.zeros(num_routes), 1),
-        A_ub=sparse.hstack((loads / (loads.max() or 1), -np.ones((num_ports, 1)))),
+        A_ub=sparse.hstack((scaled, sparse.csr_array(-np.ones((num_ports, 1))))),
         b_ub=np.zeros(num_ports),
         A_eq=shares,
         b_eq=np.ones(len(firsts) - 1),

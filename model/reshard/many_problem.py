@@ -158,7 +158,7 @@ class ManyProblem:
         limits = capacities(self.cluster)
         if self.spare is None:
             return limits
-        return np.minimum(limits, np.maximum(*self.resident) + self.spare)
+        return np.asarray(np.minimum(limits, np.maximum(*self.resident) + self.spare))
 
     @cached_property
     def resident(self) -> tuple[Ints, Ints]:

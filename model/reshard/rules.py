@@ -78,17 +78,14 @@ def _collective_fault(shape: Shape, before: Layout, step: Step) -> str | None:
         complete = (volumes(spans).sum(axis=1) == volumes(hull[:, 0])).all()
         return bool(inside and complete) and _distinct(tile_numbers(layout, size)[groups])
 
-    fits = {
-        StepKind.ALL_GATHER: lambda: divide_hull(before, old) and whole_dims(new).all(),
-        StepKind.ALL_TO_ALL: lambda: (
-            divide_hull(before, old)
-            and divide_hull(after, new)
-            and (whole_dims(old) | whole_dims(new)).all()
-        ),
-        StepKind.REDUCE_SCATTER: lambda: whole_dims(old).all() and divide_hull(after, new),
-        StepKind.ALL_REDUCE: lambda: whole_dims(old).all() and whole_dims(new).all(),
-    }
-    if not fits[kind]():
+    if kind is StepKind.ALL_TO_ALL:
+        apart = (whole_dims(old) | whole_dims(new)).all()
+        fits = apart and divide_hull(before, old) and divide_hull(after, new)
+    else:
+        gathers, scatters = kind is StepKind.ALL_GATHER, kind is StepKind.REDUCE_SCATTER
+        fits = divide_hull(before, old) if gathers else whole_dims(old).all()
+        fits = fits and (divide_hull(after, new) if scatters else whole_dims(new).all())
+    if not fits:
         return f"its groups cannot turn {before} into {after}"
     if not _sums_follow(before, step, groups):
         return "its groups do not match the pending sums"

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
 from time import monotonic
 
 from shardplan.heuristics.reshard.baselines import BASELINES
@@ -19,32 +18,35 @@ from shardplan.solvers.driver import Planner
 from shardplan.solvers.exact import solve_exactly
 from shardplan.solvers.reshard.path_model import PathFormulation, ReshardSearch
 
-_SECONDS_PER_TURN = 0.25
-_HASTE = 1.25
-"""Where the exact search is slow, a hasty one takes turns with it and supplies good plans."""
+_SECONDS_BETWEEN_REPORTS = 0.25
+_FIRST_SHARE = 0.25
 
 
 def _auto(search: ReshardSearch) -> None:
     """Shortest-path search settles the problem, unless a user's constraint rejects its plan."""
     space = Space(search.problem)
-    exact, hasty = Explorer(space), Explorer(space, haste=_HASTE)
-    for explorer in cycle((exact, hasty)):
-        explorer.ceiling = min(explorer.ceiling, search.cost)
-        plan = explorer.run(monotonic() + _SECONDS_PER_TURN)
-        if plan is not None:
-            search.offer(plan, "shortest-path")
-        if exact.bound == math.inf:
+    # Between hosts, many cheap detours can delay the plans that send at once, so those go first.
+    straight = Explorer(space, search.cost, detours=False)
+    _offer(search, straight.run(monotonic() + _FIRST_SHARE * search.remaining))
+    explorer = Explorer(space, search.cost)
+    while True:
+        _offer(search, explorer.run(monotonic() + _SECONDS_BETWEEN_REPORTS))
+        if explorer.bound == math.inf:
             return _explain_infeasibility(search)
-        search.prove(min(exact.bound, search.cost))
-        if exact.finished or search.finished:
+        search.prove(min(explorer.bound, search.cost))
+        if explorer.finished:
             return _solve_model(search, "cpsat")
+
+
+def _offer(search: ReshardSearch, plan: Steps | None) -> None:
+    if plan is not None:
+        search.offer(plan, "shortest-path")
 
 
 def _warm_model(search: ReshardSearch, method: str) -> None:
     """The search only improves the warm start here, so that the proof is the solver's own."""
     if search.plan is not None:
-        plan = shortest_path(search.problem, search.share(0.25))
-        search.offer(search.plan if plan is None else plan, "shortest-path")
+        _offer(search, shortest_path(search.problem, search.share(_FIRST_SHARE)))
     _solve_model(search, method)
 
 

@@ -116,7 +116,7 @@ class WaveFormulation:
             self._picks.append([_Pick(self._option(*parcel[1:], 0, routing), wave, ONE)])
             return
         literals = model.one_of(len(self._waves), wave - self._waves.start)
-        in_wave, picks = dict(zip(self._waves, literals, strict=True)), []
+        in_wave, picks = dict(zip(self._waves, literals, strict=True)), list[_Pick]()
         for options in self._choices(parcel):
             for w, on in in_wave.items():
                 hints = [w == wave and option.is_in(routing) for option in options]

@@ -136,8 +136,8 @@ def _tables(problem: ReshardProblem, steps: Steps) -> list[Table]:
         for step, cost in zip(steps, costs, strict=True)
     ]
     total = (
-        format_bytes(np.max(sum(cost.received for cost in costs))),
-        format_bytes(np.max(sum(cost.sent for cost in costs))),
+        format_bytes(int(np.max(sum(cost.received for cost in costs)))),
+        format_bytes(int(np.max(sum(cost.sent for cost in costs)))),
         f"{sum(cost.messages for cost in costs):,}",
         format_seconds(sum(cost.seconds for cost in costs)),
         format_bytes(max([start, *(cost.memory.max() for cost in costs)])),

@@ -54,8 +54,12 @@ def report(
 ) -> RunReport:
     """The shards match only if every bit does."""
     wrong = [name for name in expected if not moved[name].same_bits(expected[name])]
-    shards = [(moved[name].shards, expected[name].shards) for name in wrong]
-    error = max((compare(*pair)[1] for pair in shards), default=0.0)
+    _, error = compare(
+        *(
+            {name: [side[name].shards[d] for d in expected[name].shards] for name in wrong}
+            for side in (moved, expected)
+        )
+    )
     outputs = {name: np.asarray(array) for name, array in moved.items()}
     peaks = {
         "peak_memory": max(usage.peak_memory),

@@ -61,7 +61,7 @@ class ShardedArray:
     def dtype(self) -> np.dtype[Any]:
         return self.shards[self.sharding.mesh.devices[0]].dtype
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """The whole array, with pending sums carried out."""
         layout, whole = self.sharding, np.empty(self.shape, self.dtype)
         for first, *others in layout.mesh.groups(layout.partial).tolist():
