@@ -37,12 +37,13 @@ class Forms:
     def __init__(
         self, shape: Shape, itemsize: int, num_devices: int, ends: Sequence[Form], free_dims: int
     ) -> None:
-        """Counts divide those of an end or, in the `free_dims` longest dims, the dim's size."""
+        """Counts divide those of an end. In `free_dims` dims, they may also divide the size."""
         self.forms = _all_forms(shape, num_devices, ends, free_dims)
         self._numbers = {form: number for number, form in enumerate(self.forms)}
         table = np.array(self.forms, dtype=np.int64)
         rows = _all_moves(shape, itemsize, table[:, :-1], table[:, -1])
-        self._rows = rows[np.argsort(rows[:, 0], kind="stable")]
+        # Large moves come first, so that one step wins a tie with several that add up to it.
+        self._rows = rows[np.lexsort((-rows[:, -1], rows[:, 0]))]
         self._firsts = np.searchsorted(self._rows[:, 0], np.arange(len(table) + 1))
         self._listed: dict[Form, list[Move]] = {}
 
@@ -77,10 +78,13 @@ class Forms:
 
 
 def _all_forms(shape: Shape, num_devices: int, ends: Sequence[Form], free_dims: int) -> list[Form]:
-    longest = sorted(range(len(shape)), key=lambda dim: -shape[dim])[:free_dims]
+    def preference(dim: int) -> tuple[bool, int]:
+        return all(end[dim] == 1 for end in ends), -shape[dim]
+
+    free = sorted(range(len(shape)), key=preference)[:free_dims]
     forms: list[Form] = [()]
     for place in range(len(shape) + 1):
-        wholes = [end[place] for end in ends] + ([shape[place]] if place in longest else [])
+        wholes = [end[place] for end in ends] + ([shape[place]] if place in free else [])
         counts = [c for c in divisors(num_devices) if any(whole % c == 0 for whole in wholes)]
         forms = [(*f, c) for f in forms for c in counts if num_devices % (math.prod(f) * c) == 0]
     return forms

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -27,10 +27,12 @@ from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import StepKind
 
 FREE_DIMS = 4
-"""This many of the longest dims may be split in any even way."""
+"""This many dims may be split in any even way: those that an end splits, then the longest."""
 
 EXHAUSTIVE_PRIMES = 4
 """Every choice of factors is tried if the number of devices has at most this many prime factors."""
+
+_forms = lru_cache(maxsize=2)(Forms)  # Both sides, and all methods of a solve, mostly share one.
 
 
 class Side:
@@ -51,8 +53,9 @@ class Side:
         self.tiling, self.goal = self._tiling(end), self._tiling(target)
         choices = None if _count_primes(len(self.devices)) <= EXHAUSTIVE_PRIMES else 1
         self.factoring = Factoring(divisors(len(self.devices)), self.goal, choices)
-        ends = [(*layout.with_rank(len(shape)).counts, layout.summands) for layout in (end, target)]
-        self.forms = Forms(shape, problem.itemsize, len(self.devices), ends, FREE_DIMS)
+        both = (layout.with_rank(len(shape)) for layout in (problem.source, target))
+        ends = tuple((*layout.counts, layout.summands) for layout in both)
+        self.forms = _forms(shape, problem.itemsize, len(self.devices), ends, FREE_DIMS)
         self.room = int(problem.capacities[list(self.devices)].min())
         self._is_uniform = _all_alike(problem.cluster, self.devices)
         self._seconds = cache(self._price)

@@ -80,11 +80,15 @@ class Pieces:
     @cached_property
     def _extents(self) -> tuple[list[Shape], Ints]:
         widths = self.spans[..., 1] - self.spans[..., 0]
-        extents, rows = np.unique(widths, axis=0, return_inverse=True)
-        return list(map(tuple, extents.tolist())), rows.ravel()
+        rows = np.zeros_like(self.tiles)
+        for column in widths.T:  # Several times faster than finding distinct rows at once.
+            values, numbers = np.unique(column, return_inverse=True)
+            rows = rows * len(values) + numbers
+        _, examples, rows = np.unique(rows, return_index=True, return_inverse=True)
+        return list(map(tuple, widths[examples].tolist())), rows
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=8)
 def missing_pieces(shape: Shape, before: Layout, after: Layout) -> Pieces:
     """Every non-empty overlap of a tile of `before` with the next tile of a device without it."""
     before = before.with_rank(len(shape))

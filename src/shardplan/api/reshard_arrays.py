@@ -91,16 +91,16 @@ def reshard_with_intermediate_sharding(
 ) -> Any:
     """Plans and carries out the reshard of an array, or of each array in a container.
 
-    Whole arrays are first split by `in_sharding`, which may be None for `ShardedArray`s. One
+    Whole arrays are first split by `in_sharding`, which may be None if they have their own. One
     sharding may stand for a whole container. Equal problems are planned once, with the `options`
     of `reshard`.
     """
     plan = cache(lambda *case: _plan(*case, **options))
 
     def move(array: Any, source: Any, target: Any) -> Any:
+        ends = as_layout(source or getattr(array, "sharding", None)), as_layout(target)
         if not isinstance(array, ShardedArray):
-            array = ShardedArray.split(array, source)
-        ends = as_layout(array.sharding if source is None else source), as_layout(target)
+            array = ShardedArray.split(array, ends[0])
         return apply(plan(array.shape, array.dtype, *ends), array, backend=backend)
 
     return map_tree(move, x, in_sharding, out_sharding, is_leaf=is_layout)
