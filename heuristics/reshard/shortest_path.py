@@ -1,12 +1,14 @@
 """Best-first search through the space of plans."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count
 from time import monotonic
 
 from shardplan.heuristics.reshard.space import GOAL, START, Edge, Lead, Node, Space
+from shardplan.model.reshard.evaluate import evaluate
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.rules import equivalent
 from shardplan.model.reshard.steps import Steps
@@ -14,6 +16,7 @@ from shardplan.model.result import Limits
 
 _CHEAPER = 1 - 1e-9
 """Sums of seconds differ by rounding alone, which is no reason to search on."""
+_SECONDS_BETWEEN_REPORTS = 0.25
 
 
 class Explorer:
@@ -104,10 +107,27 @@ class Explorer:
         return cost < self.ceiling * _CHEAPER
 
 
+def improvements(
+    space: Space, ceiling: float, deadline: float
+) -> Iterator[tuple[Steps | None, float]]:
+    """Now and then, the best plan below `ceiling` so far, if any, and a bound on every plan."""
+    # Between hosts, many cheap detours can delay the plans that send at once, so those go first.
+    straight = Explorer(space, ceiling, detours=False)
+    first = straight.run(monotonic() + (deadline - monotonic()) / 4)
+    explorer = Explorer(space, straight.ceiling)
+    yield first, explorer.bound
+    while not explorer.finished and monotonic() < deadline:
+        plan = explorer.run(min(deadline, monotonic() + _SECONDS_BETWEEN_REPORTS))
+        yield first if plan is None else plan, explorer.bound
+
+
 def shortest_path(problem: ReshardProblem, limits: Limits) -> Steps | None:
     """The cheapest plan in the space, or the best one found in time."""
     deadline = monotonic() + limits.time_limit
-    return Explorer(Space(problem)).run(deadline)
+    start = greedy(problem, limits)
+    ceiling = math.inf if start is None else evaluate(problem, start).cost
+    *_, (plan, _) = improvements(Space(problem), ceiling, deadline)
+    return start if plan is None else plan
 
 
 def greedy(problem: ReshardProblem, limits: Limits) -> Steps | None:

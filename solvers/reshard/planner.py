@@ -4,10 +4,9 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
-from time import monotonic
 
 from shardplan.heuristics.reshard.baselines import BASELINES
-from shardplan.heuristics.reshard.shortest_path import Explorer, greedy, shortest_path
+from shardplan.heuristics.reshard.shortest_path import Explorer, greedy, improvements, shortest_path
 from shardplan.heuristics.reshard.space import Space
 from shardplan.model.reshard.bounds import lower_bound, obstacle
 from shardplan.model.reshard.evaluate import evaluate
@@ -18,24 +17,17 @@ from shardplan.solvers.driver import Planner
 from shardplan.solvers.exact import solve_exactly
 from shardplan.solvers.reshard.path_model import PathFormulation, ReshardSearch
 
-_SECONDS_BETWEEN_REPORTS = 0.25
-_FIRST_SHARE = 0.25
+_WARM_START_SHARE = 0.25
 
 
 def _auto(search: ReshardSearch) -> None:
     """Shortest-path search settles the problem, unless a user's constraint rejects its plan."""
-    space = Space(search.problem)
-    # Between hosts, many cheap detours can delay the plans that send at once, so those go first.
-    straight = Explorer(space, search.cost, detours=False)
-    _offer(search, straight.run(monotonic() + _FIRST_SHARE * search.remaining))
-    explorer = Explorer(space, search.cost)
-    while True:
-        _offer(search, explorer.run(monotonic() + _SECONDS_BETWEEN_REPORTS))
-        if explorer.bound == math.inf:
+    for plan, bound in improvements(Space(search.problem), search.cost, search.deadline):
+        if bound == math.inf:
             return _explain_infeasibility(search)
-        search.prove(min(explorer.bound, search.cost))
-        if explorer.finished:
-            return _solve_model(search, "cpsat")
+        _offer(search, plan)
+        search.prove(min(bound, search.cost))
+    _solve_model(search, "cpsat")
 
 
 def _offer(search: ReshardSearch, plan: Steps | None) -> None:
@@ -46,7 +38,7 @@ def _offer(search: ReshardSearch, plan: Steps | None) -> None:
 def _warm_model(search: ReshardSearch, method: str) -> None:
     """The search only improves the warm start here, so that the proof is the solver's own."""
     if search.plan is not None:
-        _offer(search, shortest_path(search.problem, search.share(_FIRST_SHARE)))
+        _offer(search, shortest_path(search.problem, search.share(_WARM_START_SHARE)))
     _solve_model(search, method)
 
 

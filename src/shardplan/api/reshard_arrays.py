@@ -107,9 +107,11 @@ def reshard_with_intermediate_sharding(
 
 
 def _plan(shape: Shape, dtype: Any, source: Layout, target: Layout, **options: Any) -> AnyResult:
-    result = reshard(
-        {"shape": shape, "dtype": dtype, "source": source, "target": target}, **options
-    )
+    case = {"shape": shape, "dtype": dtype, "source": source, "target": target}
+    # The search alone forks no process, which JAX warns against. `auto` can explain a failure.
+    result = reshard(case, **{"method": "shortest-path", **options})
+    if result.plan is None and not result.interrupted:
+        result = reshard(case, **options)
     if result.interrupted:
         raise KeyboardInterrupt
     return result

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StringConstraints
 
 from shardplan.formats.schema import Schema, validate
 from shardplan.model.errors import InputError
@@ -70,10 +70,12 @@ def parse_spec(text: object) -> object:
 def _parse_axes(entry: object) -> object:
     if not isinstance(entry, str):
         return [] if entry is None else entry
-    return [] if entry.lower() in _WHOLE else [axis.strip() for axis in re.split("[*,]", entry)]
+    return [] if entry.lower() in _WHOLE else re.split("[*,]", entry)
 
 
-Axes = Annotated[list[str], BeforeValidator(_parse_axes)]
+Axes = Annotated[
+    list[Annotated[str, StringConstraints(strip_whitespace=True)]], BeforeValidator(_parse_axes)
+]
 Spec = Annotated[list[Axes], BeforeValidator(parse_spec)]
 
 
