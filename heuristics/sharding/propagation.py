@@ -67,7 +67,8 @@ def complete(
     for name, views in flow.weights.items():
         origins[name] = _stored(options, name, held, scattered.get(name, ()))
         for view in views:
-            if serves(source := options.source(view, strategies, origins), held[view.value.name]):
+            source = options.viewed(view, origins[name])
+            if serves(source, held[view.value.name]):  # Readers take their parts for free.
                 held[view.value.name] = source
     return converter(options).plan(strategies, origins, held)
 

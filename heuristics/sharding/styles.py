@@ -1,10 +1,11 @@
 """The usual ways to shard a model. Each is tried on every mesh, and gives its best plan."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 from shardplan.heuristics.sharding.conversions import converter
 from shardplan.heuristics.sharding.propagation import complete, propagate
@@ -40,6 +41,13 @@ class Split(Enum):
     COLUMNS = auto()
     HEADS = auto()
     ROWS = auto()
+
+
+class _Operand(NamedTuple):
+    """Along one mesh axis, how an operand lies and how a strategy reads it."""
+
+    lying: int
+    read: int
 
 
 def replicate(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
@@ -113,33 +121,39 @@ def _batch_splits(problem: ModelProblem) -> Iterator[tuple[Options, tuple[Strate
 
 
 def _by_axes(
-    options: Options, axes: tuple[Axis, ...], splits: list[Split | None] | None = None
+    options: Options, axes: tuple[Axis, ...], splits: Sequence[Split | None] = ()
 ) -> tuple[Strategy, ...]:
+    """The strategies that put each mesh axis to its use, wherever an operator allows it."""
+
     def prefer(task: int, split: Hashable, have: tuple[Tiling, ...], strategy: Strategy) -> float:
-        views = zip(axes, zip(*have), zip(*strategy.inputs), strategy.outputs[0], strict=False)  # noqa: B905
-        return -sum(_merit(split, *along_axis) for along_axis in views)
+        merits = []
+        for axis, use in enumerate(axes):
+            pairs = zip(have, strategy.inputs, strict=True)
+            operands = [_Operand(own[axis], read[axis]) for own, read in pairs]
+            merits.append(_merit(use, split, operands, strategy.outputs[0][axis]))
+        return -sum(merits)
 
-    return propagate(options, _batch_tiling(axes), prefer, splits or ())
+    return propagate(options, _batch_tiling(axes), prefer, splits)
 
 
-def _merit(
-    split: Hashable, axis: Axis, have: tuple[int, ...], reads: tuple[int, ...], writes: int
-) -> int:
-    """How well a strategy suits one mesh axis, given what the operands are along that axis."""
-    if writes == WHOLE and set(reads) == {WHOLE}:
+def _merit(use: Axis, split: Hashable, operands: list[_Operand], written: int) -> float:
+    """How well a strategy suits one mesh axis. Leaving the axis idle is always possible."""
+    if written == WHOLE and all(operand.read == WHOLE for operand in operands):
         return 0
-    follows = writes >= 0 and any(own == read >= 0 for own, read in zip(have, reads, strict=True))
-    if axis is not Axis.TENSOR:
-        return 10 if follows and axis is Axis.DATA else -100
-    is_prescribed = {
-        Split.VOCABULARY: writes == PARTIAL,
-        Split.COLUMNS: writes >= 0 and reads[0] == WHOLE,
-        Split.HEADS: writes == 1,
-        Split.ROWS: writes == PARTIAL,
+    follows = written >= 0 and any(own == read >= 0 for own, read in operands)
+    if use is not Axis.TENSOR:
+        return 3 if follows and use is Axis.DATA else -math.inf
+    first = operands[0].read if operands else WHOLE
+    is_prescribed: dict[Hashable, bool] = {
+        Split.VOCABULARY: written == PARTIAL,
+        Split.COLUMNS: written >= 0 and first == WHOLE,
+        Split.HEADS: written == 1,
+        Split.ROWS: written == PARTIAL,
     }
-    if PARTIAL in reads or (isinstance(split, Split) and is_prescribed[split]):
+    if is_prescribed.get(split) or any(operand.read == PARTIAL for operand in operands):
         return 2
-    return 1 if follows or (split is Split.VOCABULARY and reads[0] >= 0) else -100
+    # A vocabulary that does not divide is split by columns instead.
+    return 1 if follows or (split is Split.VOCABULARY and first >= 0) else -math.inf
 
 
 def _megatron_splits(flow: Dataflow) -> Iterator[Split | None]:

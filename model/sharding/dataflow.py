@@ -9,6 +9,9 @@ from shardplan.model.graph import Graph, Operator, Value
 from shardplan.model.sharding.rules import REARRANGING, RULES, Rule, Site, rule_name
 from shardplan.model.sharding.strategies import Task
 
+MAX_RANK = 12
+"""An operator on a tensor with more dims runs replicated."""
+
 STEPS_PER_TASK = 3
 GATHER, COMPUTE, CONVERT = range(STEPS_PER_TASK)
 """Each task takes three steps: its weights are gathered, it runs, and its outputs are converted."""
@@ -94,7 +97,8 @@ class Dataflow:
 
     def _task(self, operator: Operator, rules: Mapping[str, Rule]) -> Task:
         site = Site(operator, self.graph.values, self.graph.opset)
-        rule = rules.get(rule_name(operator))
+        ranks = (len(site.values[name].shape) for name in (*operator.reads, *operator.writes))
+        rule = rules.get(rule_name(operator)) if max(ranks, default=0) <= MAX_RANK else None
         return Task(operator, site.values, site.opset, rule(site) if callable(rule) else rule)
 
     def _is_known(self, name: str) -> bool:

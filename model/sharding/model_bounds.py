@@ -2,6 +2,7 @@
 
 import math
 
+from shardplan.model.errors import some_of
 from shardplan.model.sharding.model_problem import ModelProblem
 from shardplan.model.sharding.options import Options
 from shardplan.model.units import format_bytes
@@ -22,7 +23,11 @@ def least_seconds(options: Options) -> float:
 
 
 def obstacle(problem: ModelProblem) -> str | None:
-    """A reason why no plan exists, if the weights alone give one."""
+    """A reason why no plan exists, if a device or the weights alone give one."""
+    op_types = {op_type for task in problem.flow.tasks for op_type in task.operator.op_types}
+    for device in problem.cluster.devices:
+        if missing := sorted(op_types & device.unsupported):
+            return f"every device runs every operator, but {device.name} lacks {some_of(missing)}"
     stored = min(map(_least_stored, problem.options.values()))
     if problem.capacity is None or stored <= problem.capacity:
         return None

@@ -115,6 +115,13 @@ def _conv(piece: Piece) -> Operator:
     return replace(piece.own, inputs=inputs, attributes=attributes)
 
 
+def _attention(piece: Piece) -> Operator:
+    """Where the heads share the last dim, attributes say how many there are."""
+    parts = piece.task.output.shape[-1] // piece.output.shape[-1]
+    heads = {k: v // parts for k, v in piece.own.attributes.items() if k.endswith("_num_heads")}
+    return replace(piece.own, attributes={**piece.own.attributes, **heads})
+
+
 def _mean(piece: Piece) -> Operator:
     if piece.num_addends == 1:
         return piece.own
@@ -150,5 +157,6 @@ _REWRITES: dict[str, Callable[[Piece], Operator]] = {
     "Gemm": _gemm,
     "Conv": _conv,
     "ReduceMean": _mean,
+    "Attention": _attention,
     "Gather": _lookup,
 }

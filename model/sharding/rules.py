@@ -109,9 +109,9 @@ def _batch_norm(site: Site) -> str | None:
 
 
 def _attention(site: Site) -> str:
-    """By batch, and by groups of query heads where the heads have a dim of their own."""
+    """By batch, and by key heads together with the query heads that share each of them."""
     if site.rank == 3:
-        return "b,b,b,...b___,b,b,b->b,b,b,b"
+        return f"b_h,b_h,b_h,...bh__,bh,bh,b->b_h,bh,bh,bh;h:{site.attribute('kv_num_heads')}"
     return "bh,bh,bh,...bh__,bh,bh,b->bh,bh,bh,bh"
 
 

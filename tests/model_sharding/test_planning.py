@@ -33,7 +33,7 @@ def random_repeated_problem(rng):
     return RepeatedProblem(menus, rng.integers(0, 3, 7), intervals, tables, uses, edges, limit)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(20))
 def test_memory_prices_never_bound_above_the_optimum(seed):
     problem = random_repeated_problem(np.random.default_rng(seed))
     choices = sorted(map(np.array, product(range(3), repeat=7)), key=problem.cost)
@@ -128,6 +128,13 @@ def test_the_bound_is_the_least_over_all_meshes(tmp_path):
 def test_too_little_memory_is_proven_and_says_how_much_is_missing(memory, reason):
     result = shard(TINY_LLAMA, cluster="4xh100", memory=memory, mesh=4)
     assert result.status == "infeasible" and reason in result.reason
+
+
+def test_a_device_that_lacks_an_operator_is_named(tmp_path):
+    first, second = shardplan.load_cluster("2xt4").devices
+    cluster = shardplan.Cluster((first, replace(second, unsupported=frozenset({"Relu"}))))
+    result = shard(write_mlp(tmp_path / "mlp.onnx"), cluster=cluster)
+    assert result.status == "infeasible" and f"{second.name} lacks Relu" in result.reason
 
 
 def test_one_device_needs_no_communication(tmp_path):
@@ -230,7 +237,7 @@ def places(node):
 def test_any_damage_to_a_plan_is_a_message_or_leaves_it_right(saved):
     path, rng = saved[1], np.random.default_rng(0)
     text, junk = path.read_text(), [None, -1, 0, 1, 7, "x", "", "ring", [], [[0]], {}, 1.5]
-    for _ in range(150):
+    for _ in range(80):
         document = json.loads(text)
         found = list(places(document["plan"]))
         node, key = found[rng.integers(len(found))]

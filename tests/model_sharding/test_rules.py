@@ -88,6 +88,7 @@ CASES = [
     "Attention<is_causal=1>(float[2,8,2,4] float[2,2,2,4] float[2,2,2,4])",
     "Attention(float[2,4,2,4] float[2,4,2,4] float[2,4,2,4] float[2,4,2,2])",
     "Attention<q_num_heads=2,kv_num_heads=1>(float[2,2,8] float[2,2,4] float[2,2,4] float[2,2])",
+    "Attention<q_num_heads=4,kv_num_heads=2>(float[2,2,16] float[2,2,8] float[2,2,8])",
     "Gather(float[8,4] int64[2,4])",
     "Gather<axis=-1>(float[2,8] int32[4])",
     "Gather<axis=1>(float[2,8,2] int64)",

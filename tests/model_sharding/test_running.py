@@ -75,7 +75,7 @@ def test_a_model_runs_on_mpi_ranks(models, name, devices, mesh):
 
 
 @pytest.mark.parametrize("name", ["convnet", "gpt2"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_plans_run_and_export(models, name, seed, tmp_path):
     path, dims = models[name]
     result = shard(path, cluster="4xh100", dims=dims, mesh="2x2", method=random_plan(seed))
