@@ -31,7 +31,9 @@ def measure(path: Path) -> None:
     weights = sum(onnx.numpy_helper.to_array(w).nbytes for w in onnx.load(path).graph.initializer)
     for mesh, devices in MESHES.items():
         memory = int(MEMORY_SHARE * weights)
-        result = shardplan.shard(path, cluster=f"{devices}xh100", memory=memory, mesh=mesh, dims=dims)
+        result = shardplan.shard(
+            path, cluster=f"{devices}xh100", memory=memory, mesh=mesh, dims=dims
+        )
         for backend in ("sim", "mpi") if devices <= MOST_MPI_RANKS else ("sim",):
             report = shardplan.run(result, backend=backend, inputs=inputs)
             error = max(np.abs(report.outputs[name] - own).max() for name, own in expected.items())

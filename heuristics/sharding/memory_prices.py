@@ -44,9 +44,8 @@ class PriceSearch:
         self._moments, self._classes = _like_moments_and_nodes(problem)
         self._repeats = np.bincount(self._moments)
         self._order = list(removal_order(problem))
-        self._folding = Folding(
-            problem, self._order, self._classes, np.full_like(self._classes, FREE)
-        )
+        all_free = np.full_like(self._classes, FREE)
+        self._folding = Folding(problem, self._order, self._classes, all_free)
         self._best_prices = np.zeros(len(self._repeats))
         self._costs: list[float] = []
         self._loads: list[Floats] = []
@@ -120,6 +119,7 @@ class PriceSearch:
         value, choice = self._folding.solve(self._node_prices(prices))
         if (bound := value - limit * float(prices.sum())) > self.bound:
             self.bound, self._best_prices = bound, prices
+        # No plan costs more than the ceiling, so a bound well above it is paid for overflow.
         if prices.any() and (excess := bound - 2 * self.problem.ceiling) > 0:
             self.overflow = excess / float(prices.sum())
         self._keep(choice)

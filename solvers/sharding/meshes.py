@@ -28,12 +28,10 @@ _TICKS = 1e11
 def search_meshes(search: ModelSearch, method: str, gap: float = OPTIMALITY_TOLERANCE) -> None:
     """Prices memory on each mesh, then hands those that leave more than `gap` to `method`."""
     meshes = _price_meshes(search)
-    while search.remaining and (left := [mesh for mesh in meshes if not mesh.is_settled(gap)]):
-        # A mesh that was tried in vain gets another turn, with the time that the others left.
-        mesh = min(left, key=lambda own: (own.turns, own.bound))
-        mesh.solve(method, gap, share=1 / sum(own.turns == mesh.turns for own in left))
-        if min(own.turns for own in left) == 2:
-            break
+    for _ in range(2):  # The second round gets the time that settled meshes left over.
+        left = sorted((own for own in meshes if not own.is_settled(gap)), key=lambda own: own.bound)
+        for done, mesh in enumerate(left):
+            mesh.solve(method, gap, share=1 / (len(left) - done))
     if all(mesh.bound == math.inf for mesh in meshes):
         search.refute(_shortfall(search, min(mesh.overflow for mesh in meshes)))
 
@@ -63,7 +61,7 @@ class _MeshSearch:
 
     def __init__(self, search: ModelSearch, options: Options, peers: list["_MeshSearch"]) -> None:
         self.search, self.options, self._peers = search, options, peers
-        self.bound, self.overflow, self.turns = least_seconds(options), 0.0, 0
+        self.bound, self.overflow = least_seconds(options), 0.0
 
     @cached_property
     def pairwise(self) -> Pairwise:
@@ -95,7 +93,8 @@ class _MeshSearch:
 
     def solve(self, method: str, gap: float, share: float) -> None:
         """Runs one of the sharding planner's methods on the problem with all layers written out."""
-        self.turns += 1
+        if self.is_settled(gap):
+            return
         inner = _UnrolledSearch(self, gap, share)
         if self.prices.best is not None:
             inner.offer(tuple(self.prices.best.tolist()), _PRICES)
@@ -144,9 +143,8 @@ class _UnrolledSearch(Search[ShardingProblem, Choice]):
             return rule.holds(model, pairwise.decode(choice))
 
         def post_by_name(native: Any, picks: Mapping[Hashable, Any]) -> object:
-            return post and post(
-                native, {key: picks[at] for key, at in pairwise.decisions().items()}
-            )
+            named = {key: picks[option] for key, option in pairwise.decisions().items()}
+            return post and post(native, named)
 
         return Constraint(holds, post_by_name if post else None, rule.name)
 
