@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shardplan
-from shardplan.api.sharding import shard
+from shardplan import shard
 from shardplan.heuristics.sharding.conversions import converter
 from shardplan.heuristics.sharding.memory_prices import PriceSearch
 from shardplan.heuristics.sharding.pairwise import Pairwise

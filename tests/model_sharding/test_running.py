@@ -10,7 +10,7 @@ import onnx_ir as ir
 import pytest
 
 import shardplan
-from shardplan.api.sharding import shard
+from shardplan import shard
 from shardplan.heuristics.sharding.propagation import complete, propagate
 from shardplan.model.reshard.boxes import index
 from shardplan.model.sharding.tiling import replicated
@@ -92,7 +92,7 @@ def test_megatron_fuses_two_all_reduces_in_each_layer(models, name):
 
 
 def test_fsdp_gathers_weights_and_nothing_else(models):
-    result = tight_plan(models["convnet"], 4, method="fsdp")
+    result = tight_plan(models["llama"], 4, method="fsdp")
     assert assert_runs_as_planned(result).collectives.keys() == {"all_gather"}
     values = result.problem.flow.graph.values
     assert all(values[name].storage for name in result.plan.conversions)
