@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.model.sharding.network import Network
-from shardplan.model.sharding.ragged import Floats, Ints, Mask, offsets, positions
+from shardplan.model.sharding.ragged import Floats, Ints, Mask, offsets
 
 
 class Arcs(NamedTuple):
@@ -36,24 +36,21 @@ class Arcs(NamedTuple):
 
     @classmethod
     def of(cls, network: Network) -> "Arcs":
-        sizes = network.sizes
-        order = np.argsort(network.edges.ravel(), kind="stable")
-        edges, sides = np.divmod(order, 2)
-        own, neighbours = network.edges[edges, sides], network.edges[edges, 1 - sides]
-        widths, heights = sizes[own], sizes[neighbours]
-        down, across = np.where(sides, widths, 1), np.where(sides, 1, heights)
-        rows = np.repeat(network.table_starts[edges], heights)
-        rows += positions(heights) * np.repeat(down, heights)
-        entries = positions(np.repeat(widths, heights)) * np.repeat(across, heights * widths)
-        entries += np.repeat(rows, np.repeat(widths, heights))
+        ends = np.argsort(network.edges.ravel(), kind="stable")
+        edges, is_head = np.divmod(ends, 2)
+        own, neighbours = network.edges[edges, is_head], network.edges[edges, 1 - is_head]
+        tables = [
+            network.table(edge).ravel("C" if head else "F")
+            for edge, head in zip(edges.tolist(), is_head.tolist(), strict=True)
+        ]
         dearest = np.maximum.reduceat(network.tables, network.table_starts[:-1])
         return cls(
-            network.starts,
-            offsets(np.bincount(own, minlength=len(sizes))),
-            neighbours,
-            np.argsort(order)[order ^ 1],
-            np.isinf(dearest)[edges],
-            offsets(widths),
-            offsets(heights * widths),
-            network.tables[entries],
+            starts=network.starts,
+            firsts=offsets(np.bincount(own, minlength=len(network.sizes))),
+            neighbours=neighbours,
+            twins=np.argsort(ends)[ends ^ 1],
+            forbids=np.isinf(dearest)[edges],
+            slots=offsets(network.sizes[own]),
+            table_starts=offsets(network.sizes[own] * network.sizes[neighbours]),
+            tables=np.concatenate([np.empty(0), *tables]),
         )

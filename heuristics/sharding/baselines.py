@@ -28,18 +28,22 @@ def least_memory(problem: ShardingProblem, limits: Limits) -> Choice:
 def greedy(problem: ShardingProblem, limits: Limits) -> Choice | None:
     """Takes each node in turn with its cheapest strategy beside those already chosen.
 
-    Nodes that forbidden pairs tie together are chosen as one. To repair an overflow, it doubles
-    the price of memory at the worst moment and starts again.
+    Nodes that forbidden pairs tie together are chosen as one. To repair an overflow, it raises
+    the price of memory at the worst moments, by ever larger steps, and starts again.
     """
     network = reduced(Network.of(problem), dominance=False)
     if network is None:
         return None
     arcs, budget = Arcs.of(network), Budget(network)
     prices, blind = np.zeros(len(budget.room)), np.zeros(arcs.slots[-1])
+    step = 0.0
     for _ in range(_REPAIRS):
         labels = dive(arcs, network.costs + budget.charges(prices), blind)
         excess, cost = budget.excess(labels), network.cost(labels)
         if excess.max(initial=0) <= 0 or cost == np.inf:
             break
-        prices[excess.argmax()] += prices.sum() or _FIRST_PRICE * (cost + 1) / excess.max()
+        step = step or _FIRST_PRICE * (cost + 1) / excess.max()
+        moments = budget.overflows(excess)
+        prices[moments] += step * excess[moments] / excess.max()
+        step *= 1.5
     return network.choice(labels)

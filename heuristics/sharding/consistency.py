@@ -12,59 +12,50 @@ from shardplan.model.sharding.ragged import Floats, Ints, Mask
 def make_consistent(arcs: Arcs, alive: Mask) -> bool:
     """Strikes out values that some edge cannot continue. False if a variable has none left."""
     count = len(arcs.starts) - 1
-    trail = np.empty(len(alive), np.int64)
-    return _propagate(arcs, alive, np.arange(count), count, np.ones(count, np.bool_), trail) < 0
+    stack, stacked = np.arange(count), np.ones(count, np.bool_)
+    return _propagate(arcs, alive, stack, count, stacked, np.empty(len(alive), np.int64))
 
 
 @kernel
 def dive(arcs: Arcs, costs: Floats, outlook: Floats) -> Ints:
     """Gives each variable in turn its cheapest label that leaves the others a way to go on.
 
-    An edge to a neighbour without a label costs what `outlook` says of its arc.
+    An edge to a neighbour without a label costs what `outlook` says in its arc's slots. The dive
+    never goes back, so after a dead end its labels make a forbidden choice.
     """
     starts, count = arcs.starts, len(arcs.starts) - 1
-    labels = np.zeros(count, np.int64)
-    alive = np.ones(len(costs), np.bool_)
+    labels, all_scores = np.zeros(count, np.int64), costs.copy()
+    alive, trail = np.ones(len(costs), np.bool_), np.empty(len(costs), np.int64)
     stack, stacked = np.empty(count, np.int64), np.zeros(count, np.bool_)
-    trail = np.empty(len(costs), np.int64)
-    scores = costs.copy()
     for variable in range(count):
         first, size = starts[variable], starts[variable + 1] - starts[variable]
+        scores = all_scores[first : first + size]
         for arc in range(arcs.firsts[variable], arcs.firsts[variable + 1]):
-            neighbour = arcs.neighbours[arc]
-            row = arcs.table_starts[arc] + labels[neighbour] * size
+            figures, row = outlook, arcs.slots[arc]
+            if arcs.neighbours[arc] < variable:
+                figures, row = arcs.tables, arcs.table_starts[arc]
+                row += labels[arcs.neighbours[arc]] * size
             for label in range(size):
-                if neighbour < variable:
-                    scores[first + label] += arcs.tables[row + label]
-                else:
-                    scores[first + label] += outlook[arcs.slots[arc] + label]
-        for label in range(size):
-            if not alive[first + label]:
-                scores[first + label] = np.inf
+                scores[label] += figures[row + label] if alive[first + label] else np.inf
         for _ in range(size):
             best = 0
             for label in range(size):
-                if scores[first + label] < scores[first + best]:
-                    best = label
-            if scores[first + best] == np.inf:
+                best = label if scores[label] < scores[best] else best
+            if scores[best] == np.inf:
                 break
-            labels[variable], scores[first + best] = best, np.inf
+            labels[variable], scores[best], stack[0] = best, np.inf, variable
             for label in range(size):
                 alive[first + label] = label == best
-            stack[0] = variable
-            struck = _propagate(arcs, alive, stack, 1, stacked, trail)
-            if struck < 0:
+            if _propagate(arcs, alive, stack, np.int64(1), stacked, trail):
                 break
-            for step in range(struck):
-                alive[trail[step]] = True
     return labels
 
 
 @register_jitable
 def _propagate(
-    arcs: Arcs, alive: Mask, stack: Ints, height: int, stacked: Mask, trail: Ints
-) -> int:
-    """Follows up the stacked variables' losses. Returns -1, or at a dead end the trail's length."""
+    arcs: Arcs, alive: Mask, stack: Ints, height: int | np.int64, stacked: Mask, trail: Ints
+) -> bool:
+    """Follows up the losses of the stacked variables. At a dead end it undoes that, and fails."""
     starts, struck, stuck = arcs.starts, 0, False
     while height:
         height -= 1
@@ -84,9 +75,10 @@ def _propagate(
                         stuck = False
                         break
                 else:
-                    alive[value], trail[struck] = False, value
-                    struck += 1
+                    alive[value], trail[struck], struck = False, value, struck + 1
             if struck > before and not stacked[neighbour]:
-                stack[height], stacked[neighbour] = neighbour, True
-                height += 1
-    return struck if stuck else -1
+                stack[height], stacked[neighbour], height = neighbour, True, height + 1
+    if stuck:
+        for value in trail[:struck]:
+            alive[value] = True
+    return not stuck

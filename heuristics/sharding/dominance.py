@@ -1,6 +1,7 @@
 """Values that another value of the same variable can always replace."""
 
 import numpy as np
+from numba.extending import register_jitable
 
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.kernel import kernel
@@ -9,7 +10,7 @@ from shardplan.model.sharding.ragged import Floats, Ints, Mask, offsets
 
 
 def strike_dominated(arcs: Arcs, budget: Budget, alive: Mask) -> None:
-    """Keeps at least one best plan, since no replacement costs more or uses more of any node."""
+    """Keeps a best plan: no replacement costs more, or uses more where memory can run out."""
     network, timeline = budget.network, budget.timeline
     contested = offsets(budget.contested.astype(np.int64))
     matters = contested[timeline.stop] > contested[timeline.first]
@@ -20,33 +21,33 @@ def strike_dominated(arcs: Arcs, budget: Budget, alive: Mask) -> None:
 
 
 @kernel
-def _strike(arcs: Arcs, costs: Floats, usage_starts: Ints, usages: Ints, alive: Mask) -> None:
-    starts = arcs.starts
-    for variable in range(len(starts) - 1):
-        first, stop = starts[variable], starts[variable + 1]
+def _strike(arcs: Arcs, costs: Floats, rows: Ints, usages: Ints, alive: Mask) -> None:
+    """Each value has a ragged row in `usages`, with an entry per node of its variable."""
+    for variable in range(len(arcs.starts) - 1):
+        first, stop = arcs.starts[variable], arcs.starts[variable + 1]
         for value in range(stop - 1, first - 1, -1):
             for rival in range(first, stop):
                 if rival == value or not (alive[value] and alive[rival]):
                     continue
                 saving = costs[value] - costs[rival]
-                for member in range(usage_starts[value + 1] - usage_starts[value]):
-                    if usages[usage_starts[rival] + member] > usages[usage_starts[value] + member]:
+                for node in range(rows[value + 1] - rows[value]):
+                    if usages[rows[rival] + node] > usages[rows[value] + node]:
                         saving = -np.inf
                         break
-                for arc in range(arcs.firsts[variable], arcs.firsts[variable + 1]):
-                    # Every row of a table has a zero, so an edge seldom adds to the saving.
-                    if saving < 0:
-                        break
-                    neighbour = arcs.neighbours[arc]
-                    size = starts[neighbour + 1] - starts[neighbour]
-                    table = arcs.table_starts[arcs.twins[arc]]
-                    own, other = table + (value - first) * size, table + (rival - first) * size
-                    worst = 0.0
-                    for label in range(size):
-                        if alive[starts[neighbour] + label] and arcs.tables[own + label] < np.inf:
-                            worst = min(
-                                worst, arcs.tables[own + label] - arcs.tables[other + label]
-                            )
-                    saving += worst
-                if saving >= 0:
-                    alive[value] = False
+                arc = arcs.firsts[variable]
+                while saving >= 0 and arc < arcs.firsts[variable + 1]:
+                    saving -= _worst_rise(arcs, alive, arc, value - first, rival - first)
+                    arc += 1
+                alive[value] = saving < 0
+
+
+@register_jitable
+def _worst_rise(arcs: Arcs, alive: Mask, arc: int, old: int, new: int) -> float:
+    """The most that a change of label can add to an arc's cost."""
+    first, stop = arcs.starts[arcs.neighbours[arc]], arcs.starts[arcs.neighbours[arc] + 1]
+    table, size, worst = arcs.table_starts[arcs.twins[arc]], stop - first, 0.0
+    for label in range(size):
+        before = arcs.tables[table + old * size + label]
+        if alive[first + label] and before < np.inf:
+            worst = max(worst, arcs.tables[table + new * size + label] - before)
+    return worst

@@ -1,79 +1,81 @@
-"""Local search whose moves relabel a whole forest at once, exactly."""
+"""Local search whose moves relabel a whole forest at once, by dynamic programming."""
 
 import numpy as np
 from numpy.random import Generator
 
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.kernel import kernel
-from shardplan.model.sharding.ragged import Floats, Ints
+from shardplan.model.sharding.ragged import Floats, Ints, Mask
 
-_UNSEEN, _TAKEN, _BARRED = -1, -2, -3
+_ROOT = -1
 
 
 def polished(arcs: Arcs, costs: Floats, labels: Ints, random: Generator, moves: int) -> Ints:
     """Labels that are no dearer at these costs. Memory counts only through the costs."""
-    labels = labels.copy()
+    labels, count = labels.copy(), len(labels)
     for _ in range(moves):
-        _relabel(arcs, costs, labels, random.permutation(len(labels)), random.random(len(labels)))
+        order, uplinks, inside = _grow_forest(arcs, random.permutation(count), random.random(count))
+        _relabel(arcs, costs.copy(), labels, order, uplinks, inside)
     return labels
 
 
 @kernel
-def _relabel(arcs: Arcs, costs: Floats, labels: Ints, roots: Ints, dice: Floats) -> None:
-    """Grows trees without chords from `roots`, and gives them their best labels beside the rest."""
-    starts, tables, count = arcs.starts, arcs.tables, len(arcs.starts) - 1
-    links = np.full(count, _UNSEEN)
-    parents = np.full(count, -1)
+def _grow_forest(arcs: Arcs, roots: Ints, dice: Floats) -> tuple[Ints, Ints, Mask]:
+    """Variables whose edges form no cycle, parents first, and each one's arc to its parent."""
+    count = len(roots)
     order, frontier = np.empty(count, np.int64), np.empty(count, np.int64)
-    taken = drawn = 0
+    uplinks, inside = np.full(count, _ROOT), np.zeros(count, np.bool_)
+    touches = np.zeros(count, np.int64)
+    taken = thrown = 0
     for root in roots:
-        if links[root] != _UNSEEN:
+        if touches[root] or inside[root]:
             continue
         frontier[0], waiting = root, 1
         while waiting:
-            pick = int(dice[drawn] * waiting)
-            variable, waiting, drawn = frontier[pick], waiting - 1, drawn + 1
+            pick = int(dice[thrown] * waiting)
+            variable, waiting, thrown = frontier[pick], waiting - 1, thrown + 1
             frontier[pick] = frontier[waiting]
-            if links[variable] == _BARRED:
+            if touches[variable] > 1:
                 continue
-            order[taken], parents[variable], links[variable] = variable, links[variable], _TAKEN
-            taken += 1
+            order[taken], inside[variable], taken = variable, True, taken + 1
             for arc in range(arcs.firsts[variable], arcs.firsts[variable + 1]):
                 neighbour = arcs.neighbours[arc]
-                if links[neighbour] == _UNSEEN:
-                    links[neighbour], frontier[waiting] = arc, neighbour
+                touches[neighbour] += 1
+                if touches[neighbour] == 1 and not inside[neighbour]:
+                    uplinks[neighbour], frontier[waiting] = arcs.twins[arc], neighbour
                     waiting += 1
-                elif links[neighbour] != _TAKEN:
-                    links[neighbour] = _BARRED
+    return order[:taken], uplinks, inside
 
-    scores = costs.copy()
-    for turn in range(taken - 1, -1, -1):
-        variable = order[turn]
-        first, size = starts[variable], starts[variable + 1] - starts[variable]
+
+@kernel
+def _relabel(
+    arcs: Arcs, scores: Floats, labels: Ints, order: Ints, uplinks: Ints, inside: Mask
+) -> None:
+    """Sums the best costs from the leaves to the roots, then picks labels on the way back."""
+    starts, tables = arcs.starts, arcs.tables
+    for variable in order[::-1]:
+        own = scores[starts[variable] : starts[variable + 1]]
         for arc in range(arcs.firsts[variable], arcs.firsts[variable + 1]):
-            if links[arcs.neighbours[arc]] != _TAKEN:
-                row = arcs.table_starts[arc] + labels[arcs.neighbours[arc]] * size
-                for label in range(size):
-                    scores[first + label] += tables[row + label]
-        if parents[variable] >= 0:
-            arc = arcs.twins[parents[variable]]
-            parent, row = arcs.neighbours[arc], arcs.table_starts[arc]
+            if not inside[arcs.neighbours[arc]]:
+                row = arcs.table_starts[arc] + labels[arcs.neighbours[arc]] * len(own)
+                for label in range(len(own)):
+                    own[label] += tables[row + label]
+        uplink = uplinks[variable]
+        if uplink != _ROOT:
+            parent, row = arcs.neighbours[uplink], arcs.table_starts[uplink]
             for value in range(starts[parent], starts[parent + 1]):
                 best = np.inf
-                for label in range(np.uint64(size)):
-                    best = min(
-                        best, tables[np.uint64(row) + label] + scores[np.uint64(first) + label]
-                    )
+                for label in range(len(own)):
+                    best = min(best, tables[row + label] + own[label])
                 scores[value] += best
-                row += size
-    for turn in range(taken):
-        variable = order[turn]
-        first, size = starts[variable], starts[variable + 1] - starts[variable]
-        if parents[variable] >= 0:
-            arc = arcs.twins[parents[variable]]
-            row = arcs.table_starts[arc] + labels[arcs.neighbours[arc]] * size
-            for label in range(size):
-                scores[first + label] += tables[row + label]
-        for label in range(size):
-            if scores[first + label] < scores[first + labels[variable]]:
+                row += len(own)
+    for variable in order:
+        own = scores[starts[variable] : starts[variable + 1]]
+        uplink = uplinks[variable]
+        if uplink != _ROOT:
+            row = arcs.table_starts[uplink] + labels[arcs.neighbours[uplink]] * len(own)
+            for label in range(len(own)):
+                own[label] += tables[row + label]
+        for label in range(len(own)):
+            if own[label] < own[labels[variable]]:
                 labels[variable] = label

@@ -12,6 +12,7 @@ from shardplan.heuristics.sharding.kernel import kernel
 from shardplan.model.sharding.ragged import Floats, Ints
 
 _MOMENTUM = 0.97
+"""Plain sweeps creep in one direction for thousands of rounds, so each is extrapolated."""
 
 
 class Messages:
@@ -44,7 +45,11 @@ class Messages:
 
 @kernel
 def _sweep(arcs: Arcs, costs: Floats, messages: Floats, regrets: Floats, step: int) -> float:
-    """Visits the variables forwards (`step` 1) or backwards (-1), and returns a lower bound."""
+    """Visits the variables forwards (`step` 1) or backwards (-1), and returns a lower bound.
+
+    Each variable collects from the edges behind it, and shares what its values cost above the
+    cheapest, their `regrets`, among the edges ahead.
+    """
     starts, slots, tables, count = arcs.starts, arcs.slots, arcs.tables, len(arcs.starts) - 1
     bound = 0.0
     for turn in range(count):
@@ -64,7 +69,7 @@ def _sweep(arcs: Arcs, costs: Floats, messages: Floats, regrets: Floats, step: i
                 height = len(reply)
                 for label in range(size):
                     best = np.inf
-                    row = np.uint64(label * height)
+                    row = np.uint64(label * height)  # Unsigned indices need no check for wrapping.
                     for other in range(np.uint64(height)):
                         best = min(best, table[row + other] - reply[other])
                     message[label] = best

@@ -35,8 +35,7 @@ class Budget:
 
     def excess(self, labels: Ints) -> Ints:
         """How far each moment is above the limit."""
-        chosen = self._rows[:-1] + labels[self.network.members.groups]
-        return self.timeline.profile(self.extras[chosen]) - self.room
+        return self.timeline.profile(self.extras[self.network.members.places(labels)]) - self.room
 
     def charges(self, prices: Floats) -> Floats:
         """What each value pays when a unit of memory has a price at each moment."""

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.model.sharding.grouping import Grouping
 from shardplan.model.sharding.problem import FORBIDDEN, Choice, ShardingProblem
 from shardplan.model.sharding.ragged import (
     Floats,
     Ints,
     Mask,
     argmin,
+    cells,
     least,
     offsets,
     owners,
@@ -20,50 +21,12 @@ from shardplan.model.sharding.ragged import (
 )
 
 
-class Grouping(NamedTuple):
-    """How items follow groups: whichever value its group takes, an item has one entry to match.
-
-    Attributes
-    ----------
-    groups
-        The group of each item.
-    sizes
-        The number of values of each group.
-    entries
-        A row per item: its entry for each value of its group.
-    """
-
-    groups: Ints
-    sizes: Ints
-    entries: Ints
-
-    @property
-    def lengths(self) -> Ints:
-        return self.sizes[self.groups]
-
-    def values(self) -> Ints:
-        """The value that each of `entries` stands for, counted through all groups."""
-        return spans(offsets(self.sizes)[self.groups], self.lengths)
-
-    def expand(self, labels: Ints) -> Ints:
-        """Each item's entry, given each group's label."""
-        return self.entries[offsets(self.lengths)[:-1] + labels[self.groups]]
-
-    def then(self, outer: "Grouping") -> "Grouping":
-        """The items' grouping once their groups are grouped in turn."""
-        lengths = outer.lengths[self.groups]
-        values = outer.entries[spans(offsets(outer.lengths)[self.groups], lengths)]
-        shifts = offsets(self.lengths)[:-1] - offsets(self.sizes)[self.groups]
-        entries = self.entries[values + np.repeat(shifts, lengths)]
-        return Grouping(outer.groups[self.groups], outer.sizes, entries)
-
-
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Variables with a cost per value, and a table of costs per edge. Infinity forbids.
+    """Variables with a cost per value, and edges with a table of costs. Infinity forbids.
 
-    Values are counted through all variables, and a *label* is a value's position in its variable.
-    Costs are floats, so they guide the search and give bounds, but only the evaluator prices plans.
+    *Values* are counted through all variables, and a *label* is a value's position in its own.
+    Costs are floats: they guide the search and give bounds, but only the evaluator prices plans.
 
     Attributes
     ----------
@@ -83,17 +46,16 @@ class Network:
     @classmethod
     def of(cls, problem: ShardingProblem) -> "Network":
         """One variable per node."""
-        members = Grouping(
-            np.arange(problem.num_nodes), problem.sizes, np.arange(len(problem.costs))
-        )
+        alone = Grouping(np.arange(problem.num_nodes), problem.sizes, np.arange(len(problem.costs)))
         costs, tables = (
             np.where(figures < FORBIDDEN, figures, np.inf)
             for figures in (problem.costs, problem.edge_costs)
         )
-        return cls(problem, members, costs, problem.edges, tables).contracted(members)
+        return cls(problem, alone, costs, problem.edges, tables).contracted(alone)
 
     @property
     def sizes(self) -> Ints:
+        """The number of values of each variable."""
         return self.members.sizes
 
     @cached_property
@@ -106,11 +68,20 @@ class Network:
         return owners(self.starts)
 
     @cached_property
+    def member_values(self) -> Ints:
+        return self.members.values()
+
+    @cached_property
     def table_starts(self) -> Ints:
         return offsets(self.sizes[self.edges].prod(axis=1))
 
+    def table(self, edge: int) -> Floats:
+        entries = self.tables[self.table_starts[edge] : self.table_starts[edge + 1]]
+        return entries.reshape(self.sizes[self.edges[edge, 0]], -1)
+
     def choice(self, labels: Ints) -> Choice:
-        return tuple((self.members.expand(labels) - self.problem.starts[:-1]).tolist())
+        strategies = self.members.entries[self.members.places(labels)] - self.problem.starts[:-1]
+        return tuple(strategies.tolist())
 
     def labels(self, choice: Choice) -> Ints:
         """The labels that agree with `choice` on the most nodes."""
@@ -122,18 +93,16 @@ class Network:
         own = self.costs[self.starts[:-1] + labels]
         return float(self.constant + own.sum() + self.edge_costs(labels).sum())
 
+    def dearest(self) -> float:
+        """A cost that no plan exceeds."""
+        ragged = (self.starts, self.costs), (self.table_starts, self.tables)
+        tops = (np.maximum.reduceat(np.nan_to_num(f, posinf=0), s[:-1]) for s, f in ragged)
+        return self.constant + sum(float(top.sum()) for top in tops)
+
     def edge_costs(self, labels: Ints) -> Floats:
         tails, heads = self.edges.T
-        rows = self.table_starts[:-1] + labels[tails] * self.sizes[heads]
+        rows: Ints = self.table_starts[:-1] + labels[tails] * self.sizes[heads]
         return self.tables[rows + labels[heads]]
-
-    def table(self, edge: int) -> Floats:
-        entries = self.tables[self.table_starts[edge] : self.table_starts[edge + 1]]
-        return entries.reshape(self.sizes[self.edges[edge]])
-
-    @cached_property
-    def member_values(self) -> Ints:
-        return self.members.values()
 
     def restricted(self, keep: Mask) -> "Network":
         """The network with only these values, among them at least one of each variable."""
@@ -141,54 +110,49 @@ class Network:
         return self.contracted(Grouping(np.arange(len(sizes)), sizes, np.flatnonzero(keep)))
 
     def contracted(self, grouping: Grouping) -> "Network":
-        """The network whose variables are groups of these, with one edge per pair at most."""
-        sizes, starts = grouping.sizes, offsets(grouping.sizes)
-        firsts, lengths = offsets(grouping.lengths), grouping.lengths
-        labels = grouping.entries - np.repeat(self.starts[:-1], lengths)
-        costs = totals(grouping.values(), self.costs[grouping.entries], starts[-1])
-
-        # Each edge is read from its end in the lower group.
-        flip = grouping.groups[self.edges[:, 0]] > grouping.groups[self.edges[:, 1]]
-        ends = np.where(flip[:, None], self.edges[:, ::-1], self.edges)
-        widths = self.sizes[self.edges[:, 1]]
-        steps = np.where(flip, 1, widths), np.where(flip, widths, 1)
-        pairs = grouping.groups[ends]
-
-        def along(side: int, edges: Ints) -> Ints:
-            """How far each value of this end's group moves into each edge's table."""
-            variables = ends[edges, side]
-            own = labels[spans(firsts[variables], lengths[variables])]
-            return own * np.repeat(steps[side][edges], lengths[variables])
-
-        inner = np.flatnonzero(pairs[:, 0] == pairs[:, 1])
-        heights = sizes[pairs[inner, 0]]
-        diagonals = np.repeat(self.table_starts[inner], heights) + along(0, inner) + along(1, inner)
-        np.add.at(costs, spans(starts[pairs[inner, 0]], heights), self.tables[diagonals])
-
-        outer = np.flatnonzero(pairs[:, 0] != pairs[:, 1])
-        heights, widths = sizes[pairs[outer]].T
-        row_widths = np.repeat(widths, heights)
-        rows = np.repeat(self.table_starts[outer], heights) + along(0, outer)
-        columns = along(1, outer)[spans(np.repeat(offsets(widths)[:-1], heights), row_widths)]
-        keys, merged = np.unique(pairs[outer] @ (len(sizes), 1), return_inverse=True)
-        edges = np.stack(np.divmod(keys, max(len(sizes), 1)), axis=1)
-        table_starts = offsets(sizes[edges].prod(axis=1))
-        tables = totals(
-            spans(table_starts[merged], heights * widths),
-            self.tables[np.repeat(rows, row_widths) + columns],
-            table_starts[-1],
-        )
-        members = self.members.then(grouping)
+        """The network whose variables are groups of these. It has no loops or parallel edges."""
+        costs, members = self._group_costs(grouping), self.members.then(grouping)
+        edges, tables = self._group_tables(grouping)
         return Network(self.problem, members, costs, edges, tables, self.constant)._normalised()
+
+    def _group_costs(self, grouping: Grouping) -> Floats:
+        """What each value of each group pays for its variables and for the edges among them."""
+        starts, pairs = offsets(grouping.sizes), grouping.groups[self.edges]
+        costs = totals(grouping.values(), self.costs[grouping.entries], starts[-1])
+        inner = np.flatnonzero(pairs[:, 0] == pairs[:, 1])
+        tail, head = (self._reach(grouping, inner, np.full_like(inner, end)) for end in (0, 1))
+        groups = pairs[inner, 0]
+        np.add.at(costs, spans(starts[groups], grouping.sizes[groups]), self.tables[tail + head])
+        return costs
+
+    def _group_tables(self, grouping: Grouping) -> tuple[Ints, Floats]:
+        """An edge from the lower to the higher of each pair of joined groups, and its table."""
+        pairs, count = grouping.groups[self.edges], len(grouping.sizes)
+        outer = np.flatnonzero(pairs[:, 0] != pairs[:, 1])
+        lower, pairs = pairs[outer].argmin(axis=1), np.sort(pairs[outer])
+        heights, widths = grouping.sizes[pairs].T
+        rows, columns = cells(heights, widths)
+        sources = self._reach(grouping, outer, lower)[rows]
+        sources += self._reach(grouping, outer, 1 - lower)[columns]
+        _, firsts, merged = np.unique(pairs @ (count, 1), return_index=True, return_inverse=True)
+        starts = offsets((heights * widths)[firsts])
+        targets = spans(starts[merged], heights * widths)
+        return pairs[firsts], totals(targets, self.tables[sources], starts[-1])
+
+    def _reach(self, grouping: Grouping, edges: Ints, ends: Ints) -> Ints:
+        """Per edge and value of the group at one end, that end's part of an index into `tables`."""
+        variables = self.edges[edges, ends]
+        lengths = grouping.lengths[variables]
+        labels = grouping.rows(variables) - np.repeat(self.starts[variables], lengths)
+        origins = np.where(ends, 0, self.table_starts[edges])
+        strides = np.where(ends, 1, self.sizes[self.edges[edges, 1]])
+        return np.repeat(origins, lengths) + labels * np.repeat(strides, lengths)
 
     def _normalised(self) -> "Network":
         """Moves each row's and column's least cost to its value, and drops edges left empty."""
         costs, tables = self.costs.copy(), self.tables
         heights, widths = self.sizes[self.edges].T
-        row_widths = np.repeat(widths, heights)
-        rows = owners(offsets(row_widths))
-        columns = spans(np.repeat(offsets(widths)[:-1], heights), row_widths)
-        for ends, lines in zip(self.edges.T, (rows, columns), strict=True):
+        for ends, lines in zip(self.edges.T, cells(heights, widths), strict=True):
             values = spans(self.starts[ends], self.sizes[ends])
             floors = np.full(len(values), np.inf)
             np.minimum.at(floors, lines, tables)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from numbers import Real
 
 import numpy as np
 
 from shardplan.model.errors import InputError
 from shardplan.model.sharding.memory import Timeline
-from shardplan.model.sharding.ragged import Ints, Mask, offsets, owners
+from shardplan.model.sharding.ragged import Ints, Mask, offsets
 
 FORBIDDEN = 10**18
 """A node or edge cost of this or more rules the choice out."""
@@ -36,6 +37,8 @@ class ShardingProblem:
         Each edge's table in turn, with a row per strategy of `u` and a column per strategy of `v`.
     limit
         The most that the live usages may total at any time.
+    in_file
+        Whether an input file holds all this but the limit, so that a plan file need not.
     """
 
     starts: Ints = field(repr=False)
@@ -46,6 +49,7 @@ class ShardingProblem:
     edge_costs: Ints = field(repr=False)
     limit: int | None = None
     name: str = ""
+    in_file: bool = False
 
     @classmethod
     def from_rows(
@@ -60,6 +64,8 @@ class ShardingProblem:
     ) -> "ShardingProblem":
         """Takes a row per node or edge. Edge tables are flat and row-major."""
         sizes = np.array([len(row) for row in costs], np.int64)
+        if not len(sizes):
+            raise InputError("the problem has no nodes")
         for node in np.flatnonzero(sizes == 0):
             raise InputError(f"node {node} has no strategy")
         ends = _flatten("edges", edges, np.full(len(edges), 2)).reshape(-1, 2)
@@ -67,11 +73,11 @@ class ShardingProblem:
             raise InputError(f"edge {edge} names node {ends[edge, side]}, which does not exist")
         problem = cls(
             offsets(sizes),
-            _flatten("node costs", costs, sizes),
+            _flatten("node costs", costs, sizes, cap=FORBIDDEN),
             _flatten("usages", usages, sizes),
             _flatten("intervals", intervals, np.full(len(sizes), 2)).reshape(-1, 2),
             ends,
-            _flatten("edge costs", edge_costs, sizes[ends].prod(axis=1)),
+            _flatten("edge costs", edge_costs, sizes[ends].prod(axis=1), cap=FORBIDDEN),
             limit,
             name,
         )
@@ -91,11 +97,6 @@ class ShardingProblem:
         return np.diff(self.starts)
 
     @cached_property
-    def nodes(self) -> Ints:
-        """The node that owns each entry of `costs` and `usages`."""
-        return owners(self.starts)
-
-    @cached_property
     def table_starts(self) -> Ints:
         """Edge `e` owns the entries `table_starts[e]:table_starts[e + 1]` of `edge_costs`."""
         return offsets(self.sizes[self.edges].prod(axis=1))
@@ -110,18 +111,23 @@ class ShardingProblem:
         return self.costs < FORBIDDEN
 
 
-def _flatten(what: str, rows: Sequence[Row], lengths: Ints) -> Ints:
+def _flatten(what: str, rows: Sequence[Row], lengths: Ints, cap: float = np.inf) -> Ints:
+    """Checks the rows and joins them. Entries above `cap` all mean the same, and may be huge."""
     if len(rows) != len(lengths):
         raise InputError(f"{what}: expected {len(lengths)} rows, not {len(rows)}")
-    for row in np.flatnonzero(np.array([len(row) for row in rows]) != lengths):
+    for number in np.flatnonzero(np.array([len(row) for row in rows]) != lengths):
         raise InputError(
-            f"{what}: row {row} should have {lengths[row]} entries, not {len(rows[row])}"
+            f"{what}: row {number} should have {lengths[number]} entries, not {len(rows[number])}"
         )
-    try:
-        flat = np.fromiter(chain.from_iterable(rows), np.int64, lengths.sum())
-    except (OverflowError, TypeError, ValueError):
-        raise InputError(f"{what}: entries must be whole numbers below 2^63") from None
-    for entry in np.flatnonzero(flat < 0):
-        row = owners(offsets(lengths))[entry]
-        raise InputError(f"{what}: row {row} has the negative entry {flat[entry]}")
-    return flat
+    entries = list(chain.from_iterable(rows))
+    flat = np.array(entries)
+    if flat.dtype == np.int64 and flat.min(initial=0) >= 0:
+        return flat
+    for number, row in enumerate(rows):
+        for entry in row:
+            capped = min(entry, cap) if isinstance(entry, Real) else -1
+            if not 0 <= capped < 2**63 or capped % 1:
+                raise InputError(
+                    f"{what}: row {number} has {entry!r:.40}, not a whole number from 0 to 2^63 - 1"
+                )
+    return np.array([int(min(entry, cap)) for entry in entries], np.int64)

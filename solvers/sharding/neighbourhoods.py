@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from shardplan.heuristics.sharding.crossover import fusion
 from shardplan.heuristics.sharding.forests import polished
-from shardplan.heuristics.sharding.reduction import merged
+from shardplan.heuristics.sharding.merging import merged
 from shardplan.model.sharding.network import Network
 from shardplan.model.sharding.ragged import positions
 from shardplan.solvers.exact import find_plans

@@ -3,7 +3,7 @@
 from functools import partial
 
 from shardplan.heuristics.sharding.baselines import cheapest, greedy, least_memory
-from shardplan.heuristics.sharding.reduction import merged
+from shardplan.heuristics.sharding.merging import merged
 from shardplan.model.sharding.bounds import lower_bound, obstacle
 from shardplan.model.sharding.evaluate import evaluate
 from shardplan.model.sharding.network import Network

@@ -9,7 +9,6 @@ from typing import Protocol
 import numpy as np
 
 from shardplan.heuristics.sharding.kernel import INTERPRETED_ENTRIES
-from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.sharding.network import Network
 from shardplan.solvers.sharding.formulation import ShardingSearch
 from shardplan.solvers.sharding.neighbourhoods import (
@@ -20,11 +19,14 @@ from shardplan.solvers.sharding.neighbourhoods import (
 )
 from shardplan.solvers.sharding.pool import Pool
 from shardplan.solvers.sharding.pricing import Pricing
-from shardplan.solvers.sharding.proof import Proof, solve_network
+from shardplan.solvers.sharding.proof import Proof, reduced_or_refuted, solve_network
 
 _PARTS = {recombination: 3, variation: 2, region: 1}
+"""Each kind of part, and its weight."""
 _OPENING_STEPS = 12
+"""Of pricing alone, since the other methods need its candidates and its prices."""
 _SHORTEST_STEP = 0.01
+"""In seconds. It keeps a method that has nothing to do from spinning."""
 
 
 class Method(Protocol):
@@ -36,10 +38,10 @@ class Method(Protocol):
 
 
 def solve_by_portfolio(search: ShardingSearch) -> None:
-    network = reduced(Network.of(search.problem), dominance=not search.constraints)
+    network = reduced_or_refuted(search, Network.of(search.problem))
     if network is None:
-        search.refute("no plan keeps every rule")
-    elif len(network.costs) + 2 * len(network.tables) < INTERPRETED_ENTRIES:
+        return
+    if len(network.costs) + 2 * len(network.tables) < INTERPRETED_ENTRIES:
         solve_network(search, network, "cpsat")
     else:
         _run_methods(Pool(search, network))

@@ -27,7 +27,7 @@ class Pricing:
         self._pool, self._random = pool, random
         self._messages = Messages(pool.arcs)
         self._blend = _Blend(pool)
-        self._bound = 0.0
+        self._bound, self._dearest = 0.0, pool.network.dearest() + 1
         self._gaps: list[float] = []
 
     @property
@@ -59,6 +59,8 @@ class Pricing:
         rounding = 1e-9 * (constant + abs(refund) + abs(bound))
         offset = constant - refund - rounding
         self._bound = max(self._bound, bound + offset)
+        if self._bound > 2 * self._dearest:
+            pool.search.refute("no plan fits in memory")
         pool.search.prove(math.ceil(self._bound))
         pool.floors, pool.regrets = np.maximum(pool.floors, floors + offset), floors - bound
 

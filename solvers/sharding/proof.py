@@ -12,7 +12,15 @@ from shardplan.solvers.sharding.formulation import ShardingFormulation, Sharding
 from shardplan.solvers.sharding.pool import Pool
 
 _MOST_PAIRS = 150_000
-"""Larger models are tried only while there is no plan."""
+"""Larger models are tried only if half the time has passed without a plan."""
+
+
+def reduced_or_refuted(search: ShardingSearch, network: Network) -> Network | None:
+    """A user's constraint may rule out the value that dominates another, so then both stay."""
+    smaller = reduced(network, dominance=not search.constraints)
+    if smaller is None and search.plan is None:
+        search.refute("no plan keeps every rule")
+    return smaller
 
 
 def solve_network(
@@ -45,10 +53,11 @@ class Proof:
         pool, search = self._pool, self._pool.search
         keep = pool.floors <= search.cost * (1 + 1e-9)
         sizes = np.add.reduceat(keep, pool.network.starts[:-1])
-        if search.plan is not None and sizes[pool.network.edges].prod(axis=1).sum() > _MOST_PAIRS:
+        last_resort = search.plan is None and search.remaining < search.elapsed
+        if sizes[pool.network.edges].prod(axis=1).sum() > _MOST_PAIRS and not last_resort:
             return
-        if network := reduced(pool.network.restricted(keep), dominance=not search.constraints):
-            share = self._seconds / max(search.remaining, self._seconds)
+        if network := reduced_or_refuted(search, pool.network.restricted(keep)):
+            share = 1.0 if last_resort else self._seconds / max(search.remaining, self._seconds)
             solve_network(search, network, "cpsat", pool.tight_moments(), share, workers=1)
             pool.adopt_plan()
         self._seconds *= 3

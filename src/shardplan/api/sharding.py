@@ -9,7 +9,9 @@ from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.api.kinds import Kind, Table
 from shardplan.formats import iopddl
 from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
+from shardplan.formats.plan import verify_source
 from shardplan.formats.quantities import parse_bytes
+from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError
 from shardplan.model.result import Result, Source
 from shardplan.model.sharding.evaluate import chosen_costs, memory_profile
@@ -18,8 +20,10 @@ from shardplan.model.sharding.rules import Rule
 from shardplan.model.units import format_bytes
 from shardplan.solvers.driver import SolveOptions, solve
 from shardplan.solvers.sharding.planner import PLANNER
+from shardplan.solvers.sharding.shortfall import ShardingResult, explained
 
-ShardingResult = Result[ShardingProblem, Choice]
+_EMBEDDED_ENTRIES = 100_000
+"""A plan file refers to its input for a problem with more costs than this."""
 
 
 def shard(
@@ -69,18 +73,33 @@ def shard_problem(
     """Solves a problem whose strategies are already listed and priced."""
     limit = None if memory is None else parse_bytes(memory)
     if isinstance(input, ShardingProblem):
-        problem, source = input, None
+        problem, source = replace(input, in_file=False), None
     else:
         path = Path(input)
         problem, source = read_problem(path), Source(path.absolute(), sha256(path))
     if limit is not None:
         problem = replace(problem, limit=limit)
-    return replace(solve(PLANNER, problem, **options), source=source)
+    result = solve(PLANNER, problem, **options)
+    return replace(result if options.get("constraints") else explained(result), source=source)
 
 
 def read_problem(path: Path) -> ShardingProblem:
     with reading(path):
-        return iopddl.decode_problem(read_json(path))
+        return replace(iopddl.decode_problem(read_json(path)), in_file=True)
+
+
+def _encode_problem(problem: ShardingProblem) -> dict[str, Any]:
+    if problem.in_file and len(problem.costs) + len(problem.edge_costs) > _EMBEDDED_ENTRIES:
+        return {"usage_limit": problem.limit}
+    return iopddl.encode_problem(problem)
+
+
+def _decode_problem(document: Any, source: Source | None) -> ShardingProblem:
+    if source is None or not isinstance(document, dict) or "problem" in document:
+        return iopddl.decode_problem(document)
+    verify_source(source)
+    limit = validate(iopddl.LimitSchema, document).usage_limit
+    return replace(read_problem(source.path), limit=limit)
 
 
 def _tables(problem: ShardingProblem, choice: Choice) -> list[Table]:
@@ -109,8 +128,8 @@ def _refuse_to_run(*_: object) -> NoReturn:
 
 KIND = Kind(
     PLANNER,
-    encode_problem=iopddl.encode_problem,
-    decode_problem=lambda document, source: iopddl.decode_problem(document),
+    encode_problem=_encode_problem,
+    decode_problem=_decode_problem,
     encode_plan=lambda problem, choice: iopddl.encode_choice(choice),
     decode_plan=iopddl.decode_choice,
     describe=lambda problem: ("cost", ""),

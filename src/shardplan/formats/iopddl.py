@@ -31,11 +31,14 @@ class EdgesSchema(Schema):
     costs: EdgeRows
 
 
-class ProblemSchema(Schema):
+class LimitSchema(Schema):
+    usage_limit: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+
+class ProblemSchema(LimitSchema):
     name: str = ""
     nodes: NodesSchema
     edges: EdgesSchema = EdgesSchema(nodes=[], costs=[])
-    usage_limit: int | None = None
 
 
 class FileSchema(Schema):
