@@ -1,5 +1,6 @@
 """One-array reshard problems, their steps and their transfers as plain data."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
@@ -16,12 +17,13 @@ from shardplan.model.reshard.problem import Objective, ReshardProblem, located
 from shardplan.model.reshard.steps import Step, StepKind, Steps
 from shardplan.model.reshard.transfers import Exchange
 
-_ANNOTATIONS = frozenset(
-    {"id", "note", "url", "symptom", "planner_must", "assumed", "even", "floor_bytes", "outcome"}
-    | {"error", "error_message", "replicated_axes", "devices_keeping_source_tile"}
+_ANNOTATIONS = re.compile(
+    r"id|url|symptom|planner_must|assumed|even|floor_bytes|outcome|error(_message)?|xla_\w+"
+    r"|(source|target)_(tile_bytes|indices|shards)|intermediate(_shards|_tile_growth)?"
+    r"|replicated_axes|devices_keeping_source_tile",
+    re.IGNORECASE,
 )
-_ANNOTATION_PREFIXES = ("xla_", "source_", "target_", "intermediate")
-"""With `_ANNOTATIONS`, the keys under which benchmark cases record results. They are not read."""
+"""The keys under which benchmark cases record labels and peers' results. They are not read."""
 
 
 def dtype_name(dtype: Any) -> str:
@@ -97,7 +99,7 @@ def decode_problem(
     if isinstance(document, list):
         raise InputError(f"expected one problem, not a list of {len(document)}")
     if isinstance(document, dict):
-        document = {key: value for key, value in document.items() if not _is_annotation(key)}
+        document = {k: v for k, v in document.items() if not _ANNOTATIONS.fullmatch(str(k))}
     schema = validate(ProblemSchema, document)
     with located("source"):
         source = as_layout(schema.source)
@@ -142,11 +144,6 @@ def sized(shape: Iterable[int | str], dims: Mapping[str, int]) -> Shape:
 def cluster_for(*layouts: Layout) -> Cluster:
     """Uniform links between all devices up to the last that the layouts use."""
     return uniform_cluster(1 + max((max(layout.mesh.devices) for layout in layouts), default=0))
-
-
-def _is_annotation(key: object) -> bool:
-    name = str(key).lower()
-    return name in _ANNOTATIONS or name.startswith(_ANNOTATION_PREFIXES)
 
 
 def _given(**values: object) -> dict[str, Any]:
