@@ -63,9 +63,8 @@ class _Packer:
             parcel, buffers = problem.parcels[number], self._buffers[number]
             allocated, freed = problem.allocated(parcel), problem.freed(parcel)
             needs = buffers + np.stack((allocated, allocated - freed))
-            while (size and size + buffers.sum() > wave_size) or (
-                memory + needs > problem.capacities
-            ).any():
+            too_big = size + buffers.sum() > wave_size
+            while (size and too_big) or (memory + needs > problem.capacities).any():
                 if not size and (memory == resident).all():
                     return None
                 memory, wave, size = np.stack((memory[1], resident)), wave + 1, 0

@@ -75,6 +75,8 @@ class Lead(NamedTuple):
 
 
 class Space:
+    """The near side has the tilings before the transfer, and the far side the landings after it."""
+
     def __init__(self, problem: ReshardProblem, with_baselines: bool = True) -> None:
         self.problem, self._with_baselines = problem, with_baselines
         self._floor = Floor(problem)
@@ -82,6 +84,8 @@ class Space:
         self._landings = self._far.refinements() if problem.target.summands == 1 else {}
         self._wanted = holdings(problem.target, problem.shape, len(problem.cluster))
         self._tiling_floor = cache(lambda side, t: self._floor.cost(side.holdings(t), self._wanted))
+
+        # Distances between forms, from the goal backwards, with every transfer taken as free.
         arrived = {self._far.tiling.form: 0.0} if self._far.tiling else {}
         self._after_landing = self._far.distances(arrived, StepKind.ALL_GATHER)
         exits = {form: self._after_landing[form] for form in self._landings if self._may_permute}

@@ -199,16 +199,12 @@ class ManyProblem:
     def _template(self, change: Change) -> Template:
         pieces = missing_pieces(change.shape, change.source, change.target)
         replicas = list(map(tuple, holders(change.source).tolist()))
-        receivers = defaultdict(list)
-        for piece, (tile, device) in enumerate(
-            zip(pieces.tiles, pieces.receivers.tolist(), strict=True)
-        ):
-            receivers[pieces.box(piece), tile, self.cluster.devices[device].host].append(device)
+        near = defaultdict(list)
+        for piece, device in enumerate(pieces.receivers.tolist()):
+            host = self.cluster.devices[device].host
+            near[pieces.box(piece), replicas[pieces.tiles[piece]], host].append(device)
         template = Template(
-            tuple(
-                Delivery(box, replicas[tile], tuple(near))
-                for (box, tile, _), near in receivers.items()
-            ),
+            tuple(Delivery(*key[:2], tuple(receivers)) for key, receivers in near.items()),
             item_bytes(change.sent_dtype),
             self._bytes(change.shape, change.dtype, change.source),
             self._bytes(change.shape, change.target_dtype, change.target),
