@@ -39,6 +39,7 @@ from .model.result import Evaluation as Evaluation
 from .model.result import Limits as Limits
 from .model.result import Result as Result
 from .model.result import Status as Status
+from .model.sharding.problem import ShardingProblem as ShardingProblem
 from .model.sweep import Sweep as Sweep
 from .report.summary import summarize as summarize
 from .report.writing import write_report as write_report

@@ -41,8 +41,8 @@ class RunReport:
 def compare(outputs: Mapping[str, Any], expected: Mapping[str, Any]) -> tuple[bool, float]:
     """Whether all outputs match, and the largest absolute difference.
 
-    Integers must be equal. Floats may differ by 1e-4 (1e-2 below 32 bits), plus that share of
-    the expected value. NaN matches only NaN.
+    Integers must be equal. Floats may differ by 1e-4 plus that share of the expected value. Below
+    32 bits it is 1e-2, times the output's largest magnitude if above 1. NaN matches only NaN.
     """
     verdicts = [_compare(outputs.get(name), reference) for name, reference in expected.items()]
     return all(matches for matches, _ in verdicts), max((error for _, error in verdicts), default=0)
@@ -58,6 +58,10 @@ def _compare(actual: Any, expected: Any) -> tuple[bool, float]:
     errors = np.nan_to_num(np.abs(left[~same] - right[~same]), nan=math.inf, posinf=math.inf)
     if expected.dtype.kind in "iub":
         return bool(np.array_equal(actual, expected)), float(errors.max(initial=0))
-    tolerance = 1e-4 if expected.dtype.itemsize >= 4 else 1e-2
-    close = np.allclose(left, right, rtol=tolerance, atol=tolerance, equal_nan=True)
+    if expected.dtype.itemsize >= 4:
+        share = margin = 1e-4
+    else:
+        # A whole model keeps float32 between its nodes, while parts round what they exchange.
+        share, margin = 1e-2, 1e-2 * np.abs(right[np.isfinite(right)]).max(initial=1)
+    close = np.allclose(left, right, rtol=share, atol=margin, equal_nan=True)
     return bool(close), float(errors.max(initial=0))
