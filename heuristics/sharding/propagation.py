@@ -9,6 +9,7 @@ from shardplan.model.sharding.model_problem import ModelPlan
 from shardplan.model.sharding.options import Options
 from shardplan.model.sharding.strategies import Strategy
 from shardplan.model.sharding.tiling import (
+    PARTIAL,
     WHOLE,
     Tiling,
     can_become,
@@ -40,7 +41,7 @@ def propagate(
         have = tuple(lying.get(value.name, whole) for value in task.operands)
         chosen.append(choose(flow.twins[index], marks[index] if marks else None, have))
         for value, own, read in zip(task.operands, have, chosen[-1].inputs, strict=True):
-            if own not in (whole, read):
+            if own != whole and PARTIAL not in read:  # Later readers find it as it is now held.
                 lying[value.name] = serving_all((summed(own), read))
         lying.update(zip(task.operator.outputs, chosen[-1].outputs, strict=True))
     return tuple(chosen)

@@ -74,8 +74,7 @@ def test_a_model_runs_on_mpi_ranks(models, name, devices, mesh):
     assert_runs_as_planned(tight_plan(models[name], devices, mesh), backend="mpi")
 
 
-@pytest.mark.parametrize("name", ["convnet", "gpt2"])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("name", "seed"), [("convnet", 0), ("gpt2", 0), ("gpt2", 1), ("llama", 3)])
 def test_random_plans_run_and_export(models, name, seed, tmp_path):
     path, dims = models[name]
     result = shard(path, cluster="4xh100", dims=dims, mesh="2x2", method=random_plan(seed))
