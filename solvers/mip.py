@@ -17,6 +17,8 @@ _NEGLIGIBLE = 1e-5
 """Scaled coefficients below this are replaced by their most lenient value."""
 _SLACK = 1e-5
 """Added to each scaled row, so that rounding in the solver never removes a plan that just fits."""
+_COST_RANGE, _COST_MARGIN = 1e6, 1e-3
+"""The largest scaled cost, and what bounds give up: the solver takes closer costs for equal."""
 
 _STATUSES = {
     mathopt.TerminationReason.OPTIMAL: Status.OPTIMAL,
@@ -31,7 +33,7 @@ def solve_mip(request: Request) -> Outcome:
     """Hooks are for CP-SAT alone, so here plans that break a user's constraint are cut off."""
     started, model = time.monotonic(), request.model
     units = [max(1.0, upper / _RANGE) for upper in model.uppers]
-    cost_unit = max(1.0, _magnitude(model.objective, units) / _RANGE)
+    cost_unit = max(1.0, _magnitude(model.objective, units) / _COST_RANGE)
     native = mathopt.Model.from_model_proto(_to_proto(model, units, cost_unit))
     variables = list(native.variables())
     hints = []
@@ -56,7 +58,8 @@ def solve_mip(request: Request) -> Outcome:
         raise SolverError(f"the MIP solver failed: {result.termination}")
     if status is Status.INFEASIBLE:
         return Outcome(status)
-    bound = max(0.0, result.termination.objective_bounds.dual_bound * cost_unit)
+    scaled_bound = max(0.0, result.termination.objective_bounds.dual_bound - _COST_MARGIN)
+    bound = math.ceil(scaled_bound * cost_unit)  # The objective is a whole number.
     if not result.has_primal_feasible_solution():
         return Outcome(status, bound=bound)
     found = zip(result.variable_values(variables), units, strict=True)

@@ -231,7 +231,8 @@ def _overflow(graph: FlatGraph, tally: Tally) -> float:
     overflow = 0.0
     for device, room in enumerate(graph.rooms):
         if tally.used[device] > room:
-            overflow += 0.02 + (tally.used[device] - room) / (room + 1)
+            # Room is negative where the graph's peak of live bytes exceeds the capacity.
+            overflow += 0.02 + (tally.used[device] - room) / (abs(room) + 1)
     return overflow
 
 

@@ -48,7 +48,7 @@ class BlockGraph:
     def __init__(self, problem: PlacementProblem, graph: FlatGraph) -> None:
         group_of = problem.group_of
         blocks = pipeline_blocks(problem)
-        ordered = [b for b in blocks if not all(problem.nodes[v].backward for v in b)] or blocks
+        ordered = [b for b in blocks if any(problem.is_forward[v] for v in b)] or blocks
         block_of = {group_of[v]: block for block, nodes in enumerate(ordered) for v in nodes}
         if len(ordered) < len(blocks):
             _attach_rest(block_of, graph)

@@ -30,7 +30,7 @@ def path_bound(problem: PlacementProblem, workload: Workload, times: Floats) -> 
     fastest = times.min(axis=1)
     path = _longest_path(problem, fastest.tolist())
     bound = math.fsum(fastest[path.nodes])
-    if not problem.contiguous or any(node.backward for node in problem.nodes):
+    if not problem.contiguous or not all(problem.is_forward):
         return bound
     if not problem.pools:
         # Side branches run in turn too, but for the few sections in which the device changes.

@@ -56,7 +56,7 @@ class Tasks(StrEnum):
 
 @dataclass(frozen=True)
 class Node:
-    """A unit of work. Contiguity ignores backward nodes."""
+    """A unit of work. Contiguity ignores backward nodes, unless visits run as tasks."""
 
     name: str
     op_type: str = ""
@@ -171,9 +171,13 @@ class PlacementProblem:
         return sorted(pairs, key=lambda pair: pair[::-1])
 
     @cached_property
+    def is_forward(self) -> list[bool]:
+        """Whether contiguity counts each node. A stage that is one task cannot be re-entered."""
+        return [self.runs_visits or not node.backward for node in self.nodes]
+
+    @cached_property
     def forward_edges(self) -> list[tuple[int, int]]:
-        nodes = self.nodes
-        return [(u, v) for u, v in self.edges if not (nodes[u].backward or nodes[v].backward)]
+        return [(u, v) for u, v in self.edges if self.is_forward[u] and self.is_forward[v]]
 
     @cached_property
     def reads(self) -> list[list[int]]:

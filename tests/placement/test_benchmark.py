@@ -1,6 +1,7 @@
 """The format of the published placement benchmark."""
 
 import csv
+import itertools
 import json
 import random
 import runpy
@@ -113,3 +114,17 @@ def test_the_evaluator_agrees_with_the_independent_checker(shared, objective):
             assert verdict.cost == pytest.approx(written)
             agreed += 1
     assert agreed > 10
+
+
+@pytest.mark.parametrize("method", ["auto", "cpsat", "mip"])
+def test_a_backward_pass_may_not_reenter_a_stage_that_is_one_task(shared, method):
+    checker = runpy.run_path(str(shared / "checkers" / "score_placement.py"))
+    result = shardplan.place(INSTANCE, objective="latency", contiguous=True, method=method)
+    instance, problem, scores = json.loads(INSTANCE.read_text()), result.problem, []
+    for homes in itertools.product(range(problem.num_devices), repeat=len(problem.groups)):
+        plan = tuple(homes[group] for group in problem.group_of)
+        try:
+            scores.append(checker["score"](instance, encode_split(problem, plan), "latency", True))
+        except checker["InfeasibleError"]:
+            assert not evaluate(problem, plan).feasible
+    assert (result.status, result.objective, result.notes) == ("optimal", min(scores), ())
