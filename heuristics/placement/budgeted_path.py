@@ -43,13 +43,15 @@ class BudgetedPaths:
             s._replace(cost=np.where(s.live > max_live, np.inf, s.cost)) for s in trellis
         ]
         self._budget = budget
+        # High prices drown costs in rounding, which must never lift the bound of a path that fits.
+        self._refunded = budget * (1 + 1e-9)
         dearest = sum(step.cost.max(where=np.isfinite(step.cost), initial=0) for step in trellis)
         scale = (dearest or 1.0) / max(1, budget)
         low, high = 1e-5 * scale, 1e2 * scale
         for _ in range(_PRICE_ROUNDS):
             self._prices = np.append(np.geomspace(low, high, _PRICES_PER_ROUND), 0)
             self._to_go = self._costs_to_go()
-            bounds = self._to_go[0].min(axis=0) - self._prices * budget
+            bounds = self._to_go[0].min(axis=0) - self._prices * self._refunded
             best = int(bounds[:-1].argmax())
             low, high = self._prices[np.clip([best - 1, best + 1], 0, _PRICES_PER_ROUND - 1)]
         self.bound = float(bounds.max())
@@ -68,7 +70,7 @@ class BudgetedPaths:
         )
         for step, to_go in zip(self._steps, self._to_go[1:], strict=True):
             labels = _undominated(self._extended(labels, step))
-            spare = self._budget - labels.resident
+            spare = self._refunded - labels.resident
             bounds = labels.cost + (to_go[labels.state] - spare[:, None] * self._prices).max(axis=1)
             ranked = np.argsort(bounds)
             count = min(width, int((bounds < ceiling).sum()))

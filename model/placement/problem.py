@@ -17,6 +17,8 @@ Placement = tuple[int, ...]
 
 MAX_NODES = 1_000_000
 MAX_DEVICES = 256
+MAX_TIME, MAX_TOTAL_BYTES = 1e100, 2**62
+"""Sums and products of figures below these cannot overflow."""
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -103,6 +105,14 @@ class Workload:
     copy_times: Floats = field(default_factory=lambda: np.zeros(0))
     name: str = "default"
     weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        longest = self.times.max(where=np.isfinite(self.times), initial=0)
+        if max(longest, self.copy_times.max(initial=0), self.weight) > MAX_TIME:
+            raise InputError(f"times and weights may be at most {MAX_TIME:g}; null bars a device")
+        figures = (self.sizes, self.held, self.scratch)
+        if sum(sizes.sum(dtype=np.float64) for sizes in figures) > MAX_TOTAL_BYTES:
+            raise InputError("the sizes of a workload may add up to at most 4,096 PiB")
 
 
 @dataclass(frozen=True, eq=False)
