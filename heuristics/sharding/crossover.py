@@ -17,8 +17,9 @@ def best_mix(network: Network, costs: Floats, first: Ints, second: Ints) -> Ints
     edge_parts = parts[np.where(differs[tails], tails, heads)]
 
     def part_costs(labels: Ints) -> Floats:
-        own = totals(parts, costs[values + labels], len(parts))
-        return own + totals(edge_parts, network.edge_costs(labels), len(parts))
+        own: Floats = totals(parts, costs[values + labels], len(parts))
+        own += totals(edge_parts, network.edge_costs(labels), len(parts))
+        return own
 
     return np.where((part_costs(second) < part_costs(first))[parts], second, first)
 

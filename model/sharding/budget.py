@@ -42,6 +42,11 @@ class Budget:
         elapsed = np.concatenate(([0], prices.cumsum()))
         return self._by_value(elapsed[self.timeline.stop] - elapsed[self.timeline.first])
 
+    def charge_error(self, prices: Floats) -> float:
+        """The most by which rounding in the running sum of prices can alter a plan's charges."""
+        per_unit = np.count_nonzero(prices) * np.finfo(float).eps * prices.sum()
+        return float(per_unit * self.extras.sum(dtype=float))
+
     def row(self, moment: int) -> tuple[Ints, int]:
         """What each value uses at a moment above its variable's least, and the room for that."""
         usages = self._by_value((self.timeline.first <= moment) & (moment < self.timeline.stop))

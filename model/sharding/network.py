@@ -101,8 +101,8 @@ class Network:
 
     def edge_costs(self, labels: Ints) -> Floats:
         tails, heads = self.edges.T
-        rows: Ints = self.table_starts[:-1] + labels[tails] * self.sizes[heads]
-        return self.tables[rows + labels[heads]]
+        entries: Ints = self.table_starts[:-1] + labels[tails] * self.sizes[heads] + labels[heads]
+        return self.tables[entries]
 
     def restricted(self, keep: Mask) -> "Network":
         """The network with only these values, among them at least one of each variable."""
@@ -143,10 +143,11 @@ class Network:
         """Per edge and value of the group at one end, that end's part of an index into `tables`."""
         variables = self.edges[edges, ends]
         lengths = grouping.lengths[variables]
-        labels = grouping.rows(variables) - np.repeat(self.starts[variables], lengths)
+        labels: Ints = grouping.rows(variables) - np.repeat(self.starts[variables], lengths)
         origins = np.where(ends, 0, self.table_starts[edges])
         strides = np.where(ends, 1, self.sizes[self.edges[edges, 1]])
-        return np.repeat(origins, lengths) + labels * np.repeat(strides, lengths)
+        reach: Ints = np.repeat(origins, lengths) + labels * np.repeat(strides, lengths)
+        return reach
 
     def _normalised(self) -> "Network":
         """Moves each row's and column's least cost to its value, and drops edges left empty."""

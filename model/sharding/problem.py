@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from numbers import Real
+from typing import cast
 
 import numpy as np
 
@@ -18,7 +18,9 @@ FORBIDDEN = 10**18
 Choice = tuple[int, ...]
 """A plan: the index of each node's strategy."""
 
-Row = Sequence[int] | Ints
+Row = Sequence[float] | Ints
+
+_NUMBERS = (int, float, np.integer, np.floating)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +117,7 @@ def _flatten(what: str, rows: Sequence[Row], lengths: Ints, cap: float = np.inf)
     """Checks the rows and joins them. Entries above `cap` all mean the same, and may be huge."""
     if len(rows) != len(lengths):
         raise InputError(f"{what}: expected {len(lengths)} rows, not {len(rows)}")
-    for number in np.flatnonzero(np.array([len(row) for row in rows]) != lengths):
+    for number in np.flatnonzero(np.array([len(row) for row in rows]) != lengths).tolist():
         raise InputError(
             f"{what}: row {number} should have {lengths[number]} entries, not {len(rows[number])}"
         )
@@ -124,8 +126,8 @@ def _flatten(what: str, rows: Sequence[Row], lengths: Ints, cap: float = np.inf)
     if flat.dtype == np.int64 and flat.min(initial=0) >= 0:
         return flat
     for number, row in enumerate(rows):
-        for entry in row:
-            capped = min(entry, cap) if isinstance(entry, Real) else -1
+        for entry in cast(Sequence[float], row):
+            capped = min(entry, cap) if isinstance(entry, _NUMBERS) else -1
             if not 0 <= capped < 2**63 or capped % 1:
                 raise InputError(
                     f"{what}: row {number} has {entry!r:.40}, not a whole number from 0 to 2^63 - 1"

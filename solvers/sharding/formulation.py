@@ -126,9 +126,10 @@ class ShardingFormulation:
         everything = self.network.constant + sum(cost for cost, _ in self._prices)
         num_terms = len(self.network.sizes) + len(self.network.edges) + 1
         tick = max(min(ceiling, everything) / (_TICKS_PER_TERM * num_terms), everything / 2**60)
-        self.unit = max(1, int(tick))
-        terms = ((int(cost) // self.unit, literal) for cost, literal in self._prices)
-        self.model.objective = weighted_sum(terms) + int(self.network.constant) // self.unit
+        unit = max(1, int(tick))
+        terms = ((int(cost) // unit, literal) for cost, literal in self._prices)
+        self.model.objective = weighted_sum(terms) + int(self.network.constant) // unit
+        self.unit: float = unit
 
     def _any_of(self, literals: list[Expr], hints: list[int]) -> Expr:
         either = total(literals)

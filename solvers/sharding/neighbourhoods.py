@@ -12,7 +12,7 @@ from shardplan.heuristics.sharding.crossover import fusion
 from shardplan.heuristics.sharding.forests import polished
 from shardplan.heuristics.sharding.merging import merged
 from shardplan.model.sharding.network import Network
-from shardplan.model.sharding.ragged import positions
+from shardplan.model.sharding.ragged import Floats, positions
 from shardplan.solvers.exact import find_plans
 from shardplan.solvers.sharding.formulation import ShardingFormulation
 from shardplan.solvers.sharding.pool import Candidate, Pool
@@ -49,10 +49,13 @@ def region(pool: Pool, centre: Candidate, size: int, random: Generator) -> Netwo
     """The few most promising values of the variables near a random one."""
     network, arcs, count = pool.network, pool.arcs, len(centre.labels)
     width = random.integers(3, 9)
-    # Long steps out of hubs keep the region from scattering.
-    lengths = np.diff(arcs.firsts)[arcs.neighbours] * random.uniform(0.5, 1.5, len(arcs.neighbours))
-    graph = csr_array((lengths, arcs.neighbours, arcs.firsts), shape=(count, count))
-    distances = dijkstra(graph, indices=random.integers(count))
+    # Long steps into hubs keep the region from scattering.
+    degrees = np.diff(arcs.firsts)[arcs.neighbours]
+    lengths: Floats = degrees * random.uniform(0.5, 1.5, len(degrees))
+    graph: csr_array[np.float64] = csr_array(
+        (lengths, arcs.neighbours, arcs.firsts), shape=(count, count)
+    )
+    distances = dijkstra(graph, indices=[random.integers(count)])[0]
     near = np.lexsort((random.random(count), distances))[: 500 * size // width**2]
     by_regret = np.lexsort((pool.regrets, network.variables))
     keep = np.zeros(len(by_regret), bool)

@@ -57,6 +57,7 @@ class Pricing:
         bound, floors = self._messages.improve(costs, _ROUNDS)
         constant, refund = pool.network.constant, float((prices * pool.budget.room).sum())
         rounding = 1e-9 * (constant + abs(refund) + abs(bound))
+        rounding += pool.budget.charge_error(prices)
         offset = constant - refund - rounding
         self._bound = max(self._bound, bound + offset)
         if self._bound > 2 * self._dearest:
@@ -100,7 +101,7 @@ class _Blend:
                 A_eq=[np.r_[np.ones(len(columns)), 0]],
                 b_eq=[1],
             )
-            if not solution.success:
+            if not solution.success or solution.x is None or solution.fun is None:
                 return float(costs.max()), pool.prices
             shares, overflow = solution.x[:-1], solution.x[-1]
             used = np.flatnonzero(shares > 0)
