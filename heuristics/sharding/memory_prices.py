@@ -117,7 +117,8 @@ class PriceSearch:
         """Takes the bound that the prices give. Returns whether they led to a new plan."""
         limit = self.problem.limit or 0
         value, choice = self._folding.solve(self._node_prices(prices))
-        if (bound := value - limit * float(prices.sum())) > self.bound:
+        refund = limit * float(prices.sum()) * (1 + 1e-12)  # Covers the rounding in `value`.
+        if (bound := value - refund) > self.bound:
             self.bound, self._best_prices = bound, prices
         # No plan costs more than the ceiling, so a bound well above it is paid for overflow.
         if prices.any() and (excess := bound - 2 * self.problem.ceiling) > 0:

@@ -227,5 +227,7 @@ def whole_model_size(search: ManySearch) -> int:
 def _enough_waves(search: ManySearch) -> int:
     """A wave for each parcel, and where there are relays, an empty one to let them finish."""
     parcels = search.problem.parcels
+    if search.constraints:  # They may ask for any empty wave that the evaluator allows.
+        return 2 * len(parcels)
     relayed = sum(any(len(d.receivers) > 1 for d in p.template.deliveries) for p in parcels)
     return max(len(parcels) + relayed, search.plan.num_waves if search.plan else 0)

@@ -45,6 +45,17 @@ def test_memory_prices_never_bound_above_the_optimum(seed):
     assert not search.overflow or optimum == math.inf
 
 
+def test_the_highest_prices_do_not_round_the_bound_above_the_optimum():
+    """The only plan that fits costs 2 us and fills the memory exactly."""
+    no_edges = np.empty((0, 2), np.int64)
+    for limit in range(2**34, 2**34 + 10**9, 10**8):
+        menu = Menu(np.array([2e-6, 0]), np.array([limit, 2 * limit]))
+        shape = np.array([0]), np.array([[0, 1]]), [], no_edges[:, 0], no_edges
+        search = PriceSearch(RepeatedProblem([menu], *shape, limit))
+        search.raise_bound(stop=lambda: False)
+        assert search.bound <= 2e-6
+
+
 def every_plan(problem):
     """Each strategy, each stored layout and each held layout, with no pairwise problem."""
     flow = problem.flow

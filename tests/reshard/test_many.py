@@ -140,6 +140,11 @@ def test_donation_lets_two_full_devices_trade_arrays():
     assert shardplan.run(result).details["peak_memory"] <= 5200
 
 
+def test_a_constraint_may_ask_for_an_empty_wave():
+    apart = shardplan.Constraint(lambda problem, plan: plan.waves[1] >= plan.waves[0] + 2)
+    assert swap("ab", constraints=[apart], workers=1).status is Status.OPTIMAL
+
+
 def test_an_order_that_cannot_fit_is_proven_so_and_explained():
     result = swap("ax", memory=2048, donate=True, spare=1024)
     assert result.status is Status.INFEASIBLE
