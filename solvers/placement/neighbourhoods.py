@@ -40,7 +40,7 @@ def _neighbourhood(
     centres = rng.choice(borders, rng.integers(1, 4))
     nearest = nodes[np.argsort(np.abs(nodes[:, None] - centres).min(axis=1), kind="stable")]
     free = np.isin(group_of, list(dict.fromkeys(group_of[nearest].tolist()))[:size])
-    options = homes[:, None] == np.arange(problem.num_devices)
+    options: NDArray[np.bool_] = homes[:, None] == np.arange(problem.num_devices)
     options[np.ix_(free, devices)] = True
     return options
 
