@@ -1,6 +1,7 @@
 """The errors that shardplan raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,15 @@ class ShardplanError(Exception):
 
 class InputError(ShardplanError, ValueError):
     """A file or argument cannot be used. The command line exits with status 2."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Adds the place to the message of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:

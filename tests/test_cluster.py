@@ -37,3 +37,9 @@ def test_quantities():
 def test_ambiguous_size_is_refused(text):
     with pytest.raises(InputError):
         parse_bytes(text)
+
+
+@pytest.mark.parametrize("device", [{"kind": "CPU"}, {"Kind": " Cpu "}, {"name": "CPU"}])
+def test_a_cpu_in_any_letter_case(device):
+    cluster = load_cluster(decode_cluster({"devices": [device]}), memory=1)
+    assert (cluster.devices[0].is_cpu, cluster.devices[0].capacity) == (True, None)

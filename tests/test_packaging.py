@@ -20,3 +20,10 @@ def test_pyproject_lists_every_package():
 def test_help_imports_nothing_heavy():
     code = "import sys, shardplan.cli.main; print({'numpy', 'pydantic', 'rich'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_placing_a_graph_imports_no_onnx():
+    code = "import sys, shardplan; shardplan.place('examples/problem.json', method='greedy'); "
+    code += "print({'onnx', 'onnxruntime', 'sympy'} & {*sys.modules})"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT)
+    assert imported.strip() == "set()"

@@ -9,11 +9,11 @@ import numpy as np
 
 from shardplan.model.cluster import Cluster
 from shardplan.model.collective_cost import CostModel
-from shardplan.model.errors import InputError
+from shardplan.model.errors import InputError, located
 from shardplan.model.reshard.boxes import Box, Shape, halves, overlap, volume
 from shardplan.model.reshard.layout import Ints, Layout
 from shardplan.model.reshard.pieces import holders, holdings, missing_pieces, volumes
-from shardplan.model.reshard.problem import capacities, check_array, item_bytes, located
+from shardplan.model.reshard.problem import capacities, check_array, item_bytes
 
 MAX_ARRAYS = MAX_PARCELS = 100_000
 MAX_PIECES = 2_000_000

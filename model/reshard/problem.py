@@ -1,8 +1,7 @@
 """One array, the layout that it has, and the layout that it should get."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import auto
 from functools import cached_property
@@ -68,15 +67,6 @@ class ReshardProblem:
     @cached_property
     def capacities(self) -> Ints:
         return capacities(self.cluster)
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Adds the place to the message of an `InputError`."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from error
 
 
 def item_bytes(dtype: str) -> int:

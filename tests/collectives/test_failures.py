@@ -119,6 +119,16 @@ def test_a_rank_that_cannot_read_its_input_ends_a_users_job():
     assert job.returncode and "no.toml" in job.stderr and "rank 1 ended early" in job.stderr
 
 
+@needs_mpi
+def test_a_job_that_succeeds_shows_only_what_its_ranks_print(monkeypatch, tmp_path, capsys):
+    launcher = tmp_path / "mpiexec"
+    launcher.write_text(f'#!/bin/sh\n"{mpi_environment.find_mpiexec()}" "$@"\necho BAD TERMINATION')
+    launcher.chmod(0o755)
+    monkeypatch.setattr("shardplan.runtime.mpi_launch.find_mpiexec", lambda: launcher)
+    assert Mpi(2).run(lambda world: os.write(1, b"hello ")) == [6, 6]
+    assert capsys.readouterr().err == "hello hello "
+
+
 def test_without_mpi_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(InputError, match=r"needs mpi4py: pip install 'shardplan\[mpich\]'"):

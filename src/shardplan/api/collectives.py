@@ -5,8 +5,6 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-import psutil
-
 from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.formats.files import StrPath, reading, write_text
 from shardplan.formats.nccl_tests import Log, format_log, read_logs
@@ -17,11 +15,11 @@ from shardplan.model.collectives import Collective
 from shardplan.model.errors import InputError
 from shardplan.model.fits import Fit
 from shardplan.model.sweep import Sweep
-from shardplan.model.units import format_bytes
 from shardplan.runtime.backends import open_backend, owns_output
 from shardplan.runtime.mpi_environment import launched_size
 from shardplan.runtime.reductions import Operator, parse_dtype
 from shardplan.runtime.sweep import Trial
+from shardplan.runtime.usage import require_memory
 
 _BUFFERS_PER_RANK = 4
 """Input, output, expected output, and a bias or staging."""
@@ -78,7 +76,7 @@ def collective(
         raise InputError("a sweep needs at least one iteration")
     trial = Trial(kind, runner.size, parse_dtype(dtype), Operator(op), bias, root, iterations)
     sizes = _sizes(parse_bytes(min_size), parse_bytes(max_size), factor)
-    _require_memory(sizes[-1] * _BUFFERS_PER_RANK * runner.size // joined)
+    require_memory(sizes[-1] * _BUFFERS_PER_RANK * runner.size // joined, "lower the largest size")
     unit = runner.size if kind.has_blocks else 1
     counts = sorted({max(1, size // trial.dtype.itemsize // unit) * unit for size in sizes})
     sweep = trial.run(runner, counts, algorithm)
@@ -127,14 +125,6 @@ def _sizes(smallest: int, largest: int, factor: int) -> list[int]:
     while sizes[-1] * factor <= largest:
         sizes.append(sizes[-1] * factor)
     return sizes
-
-
-def _require_memory(needed: int) -> None:
-    if needed > (available := psutil.virtual_memory().available):
-        raise InputError(
-            f"the sweep needs about {format_bytes(needed)} of memory, and "
-            f"{format_bytes(available)} is free; lower the largest size"
-        )
 
 
 def _identify(log: Log, cluster: Cluster, named: Collective | None) -> tuple[Collective, int, int]:

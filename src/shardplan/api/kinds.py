@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
+from shardplan.formats.files import write_json
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.result import PlanT, ProblemT, Result, Source
 from shardplan.runtime.compare import RunOptions, RunReport
@@ -18,6 +19,8 @@ _MODULES = {
     "sharding": "sharding",
     "model-sharding": "model_sharding",
 }
+
+Exporter = Callable[[Result[ProblemT, PlanT], PlanT, Path], list[str]]
 
 
 class Table(NamedTuple):
@@ -51,9 +54,17 @@ class Kind(Generic[ProblemT, PlanT]):
     decode_plan: Callable[[ProblemT, Any], PlanT]
     describe: Callable[[ProblemT], tuple[str, str]]
     tables: Callable[[ProblemT, PlanT], list[Table]]
-    exporters: Mapping[str, Callable[[Result[ProblemT, PlanT], PlanT, Path], list[str]]]
+    exporters: Mapping[str, Exporter[ProblemT, PlanT]]
     run: Callable[[Result[ProblemT, PlanT], PlanT, RunOptions], RunReport]
     detail_tables: Callable[[Result[ProblemT, PlanT]], list[Table]] = lambda result: []
+
+
+def json_exporter(encode: Callable[[ProblemT, PlanT], Any]) -> Exporter[ProblemT, PlanT]:
+    def export(result: Result[ProblemT, PlanT], plan: PlanT, path: Path) -> list[str]:
+        write_json(path, encode(result.problem, plan))
+        return []
+
+    return export
 
 
 def kind_of(planner: str) -> Kind[Any, Any]:

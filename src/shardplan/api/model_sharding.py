@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -10,7 +10,6 @@ from typing import Any, Unpack
 from shardplan.api.kinds import Kind
 from shardplan.api.model_tables import model_tables
 from shardplan.formats import model_plan_json
-from shardplan.formats.files import sha256
 from shardplan.formats.onnx.graph import to_graph
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.parts import MANIFEST
@@ -19,7 +18,6 @@ from shardplan.formats.onnx.sharding_specs import write_sharding_specs
 from shardplan.formats.plan import verify_source
 from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, some_of, unknown_name
-from shardplan.model.reshard.layout import Mesh
 from shardplan.model.result import Result, Source
 from shardplan.model.sharding.dataflow import Dataflow
 from shardplan.model.sharding.model_problem import (
@@ -40,28 +38,32 @@ MeshLike = str | int | Sequence[int]
 
 
 def shard_model(
-    path: Path,
+    source: Source,
     cluster: Cluster,
-    dims: Mapping[str, int],
     mesh: MeshLike | None,
     rules: Mapping[str, Rule],
     **options: Unpack[SolveOptions],
 ) -> ModelResult:
     """Shards an ONNX model. `shard` describes the arguments."""
     devices = mesh_devices(cluster)
-    meshes = all_meshes(len(devices)) if mesh is None else (_parse_mesh(mesh, len(devices)),)
-    flow = Dataflow(to_graph(OnnxModel(path), dims), rules)
-    source = Source(path.absolute(), sha256(path), dict(dims))
+    meshes = (
+        all_meshes(len(devices)) if mesh is None else (mesh_of(mesh_sizes(mesh), len(devices)),)
+    )
+    flow = Dataflow(to_graph(OnnxModel(source.path), source.dims), rules)
     result = solve(PLANNER, ModelProblem(flow, devices, meshes), **options)
     return replace(result, source=source, notes=(*_notes(flow), *result.notes))
 
 
-def _parse_mesh(mesh: MeshLike, num_devices: int) -> Mesh:
-    text = str(mesh) if isinstance(mesh, str | int) else "x".join(map(str, mesh))
+def mesh_sizes(mesh: MeshLike) -> list[int]:
+    text = (
+        str(mesh)
+        if isinstance(mesh, str) or not isinstance(mesh, Iterable)
+        else "x".join(map(str, mesh))
+    )
     sizes = [size.strip() for size in re.split("[x*,]", text.lower())]
-    if not all(size.isdecimal() for size in sizes):
+    if not all(size.isdecimal() and len(size) < 10 for size in sizes):
         raise InputError(f"a mesh is written like 8 or 2x4, not {text!r}")
-    return mesh_of([int(size) for size in sizes], num_devices)
+    return [int(size) for size in sizes]
 
 
 def _notes(flow: Dataflow) -> list[str]:

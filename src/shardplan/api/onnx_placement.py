@@ -3,27 +3,21 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from shardplan.formats.arrays import Arrays, read_arrays
-from shardplan.formats.files import StrPath
+from shardplan.api.placement_inputs import PlacementResult
+from shardplan.formats.arrays import Arrays, given_arrays
+from shardplan.formats.files import StrPath, is_onnx
 from shardplan.formats.onnx.annotate import CACHE_SUFFIX, write_annotated
 from shardplan.formats.onnx.decoder import find_decoder
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.parts import MANIFEST, write_parts
 from shardplan.formats.onnx.shapes import check_dims
 from shardplan.model.errors import InputError
-from shardplan.model.placement.problem import Placement, PlacementProblem
-from shardplan.model.result import Result, Source
+from shardplan.model.placement.problem import Placement
+from shardplan.model.result import Source
 from shardplan.runtime import profiling
 from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.runtime.inputs import make_inputs
 from shardplan.runtime.placement import run_placement
-
-PlacementResult = Result[PlacementProblem, Placement]
-
-
-def is_onnx(path: Path) -> bool:
-    """Every input that is not named as JSON is read as ONNX."""
-    return not path.name.lower().endswith((".json", ".json.gz"))
 
 
 def profile(
@@ -42,7 +36,7 @@ def profile(
     """
     opened = OnnxModel(Path(model))
     opened.require_weights()
-    given = inputs if inputs is None or isinstance(inputs, Mapping) else read_arrays(Path(inputs))
+    given = given_arrays(inputs)
     dims = dims or {}
     check_dims(opened, dims)
     if decoder := find_decoder(opened):

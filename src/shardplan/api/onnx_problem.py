@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from shardplan.api.generation import generation_details
-from shardplan.api.onnx_placement import PlacementResult
+from shardplan.api.placement_inputs import PlacementResult
 from shardplan.api.shape_sets import ShapeOptions, shape_sets
-from shardplan.formats.files import StrPath, reading, sha256
+from shardplan.formats.files import StrPath, reading
 from shardplan.formats.onnx.decoder import Decoder, find_decoder
 from shardplan.formats.onnx.graph import convert, shape_difference
 from shardplan.formats.onnx.measurements import match_charges, match_times
@@ -50,9 +50,9 @@ class OnnxProblem:
             self._notes += _hidden_weights(self.problem, self._charges)
             self.problem = with_accounting(self.problem, self._charges)
 
-    def completed(self, result: PlacementResult) -> PlacementResult:
+    def completed(self, result: PlacementResult, source: Source) -> PlacementResult:
         """The result with its source, its notes on the model, and a decoder's figures."""
-        options, notes, path = self._options, list(self._notes), self._model.path
+        options, notes = self._options, list(self._notes)
         unpriced = unpriced_operators(self._cases[0].graph)
         details: dict[str, Any] = {"fallback_operators": unpriced}
         settings = {}
@@ -66,7 +66,7 @@ class OnnxProblem:
             settings = {"context": options.context, "shared_cache": options.shared_cache}
             longer = self._one_token_longer(decoder, options.context)
             details |= generation_details(result, longer, decoder, self._sets[0], options.context)
-        source = Source(path.absolute(), sha256(path), dict(self._sets[0].dims), settings)
+        source = replace(source, dims=dict(self._sets[0].dims), settings=settings)
         return replace(result, source=source, details=details, notes=(*notes, *result.notes))
 
     def _read_charges(self, stats: Path) -> Mapping[str, int]:

@@ -1,37 +1,32 @@
 """The placement planner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Unpack
 
 import networkx as nx
 
 from shardplan.api.clusters import ClusterLike, load_cluster
-from shardplan.api.generation import generation_tables
-from shardplan.api.kinds import Kind, Table
-from shardplan.api.onnx_placement import (
+from shardplan.api.kinds import Kind, json_exporter
+from shardplan.api.placement_inputs import (
     PlacementResult,
-    export_annotated,
-    export_parts,
-    is_onnx,
-    run_model,
+    parse_objective,
+    read_problem,
+    read_start,
 )
-from shardplan.api.onnx_problem import OnnxProblem
-from shardplan.api.placement_inputs import read_problem, read_start
-from shardplan.api.shape_sets import ShapeOptions
+from shardplan.api.placement_tables import generation_tables, placement_tables
 from shardplan.formats import placement_benchmark, placement_json, placement_networkx
-from shardplan.formats.files import StrPath, sha256, write_json
+from shardplan.formats.files import StrPath, is_onnx
 from shardplan.formats.onnx.stats import parse_budget
+from shardplan.formats.plan import source_at
 from shardplan.heuristics.placement.layers import has_layers
-from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.errors import InputError
 from shardplan.model.placement.build import with_cluster_rules
-from shardplan.model.placement.memory import nodes_by_device, peak_memory
-from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
-from shardplan.model.placement.timing import device_loads, workload_cost
-from shardplan.model.result import Result, Source
-from shardplan.model.units import format_bytes, format_cost
+from shardplan.model.placement.problem import Objective, PlacementProblem
+from shardplan.model.result import Result
 from shardplan.solvers.driver import SolveOptions, solve
 from shardplan.solvers.placement.planner import PLANNER
 
@@ -92,20 +87,24 @@ def place(
         start "start", and `method="start"` only scores it.
     """
     path = None if isinstance(input, PlacementProblem | nx.Graph) else Path(input)
+    source = source_at(path) if path else None
     if isinstance(memory, str) and "," in memory:
         memory, budget_stats = parse_budget(memory, path or Path())
         stats = stats or budget_stats
     devices = None if cluster is None else load_cluster(cluster)
-    goal = None if objective is None else _objective(objective)
-    shaping = ShapeOptions(dims or {}, shapes or (), context, prompt, new_tokens, shared_cache)
-    profiles = [profile] if isinstance(profile, str | PathLike) else profile or []
+    goal = None if objective is None else parse_objective(objective)
     model = None
     if path and is_onnx(path):
+        from shardplan.api.onnx_problem import OnnxProblem  # ONNX is slow to import.
+        from shardplan.api.shape_sets import ShapeOptions
+
         if devices is None:
             raise InputError("a model needs a cluster, such as --cluster t4+cpu")
+        shaping = ShapeOptions(dims or {}, shapes or (), context, prompt, new_tokens, shared_cache)
+        profiles = [profile] if isinstance(profile, str | PathLike) else profile or []
         model = OnnxProblem(path, devices, shaping, stats, profiles)
         problem = model.problem
-    elif dims or shapes or context or stats or profile:
+    elif any((dims, shapes, context, prompt, new_tokens, shared_cache, stats, profile)):
         raise InputError(
             "dims, shapes, a context, statistics and profiles apply only to ONNX models"
         )
@@ -129,9 +128,7 @@ def place(
     result = solve(
         layered if has_layers(problem) else PLANNER, with_cluster_rules(problem), **options
     )
-    if model:
-        return model.completed(result)
-    return replace(result, source=Source(path.absolute(), sha256(path)) if path else None)
+    return model.completed(result, source) if model and source else replace(result, source=source)
 
 
 def assignment(result: PlacementResult) -> dict[str, str]:
@@ -154,13 +151,6 @@ def to_networkx(placed: PlacementProblem | PlacementResult) -> nx.MultiDiGraph:
     return graph
 
 
-def _objective(name: str) -> Objective:
-    try:
-        return Objective(name.lower())
-    except ValueError:
-        raise InputError(unknown_name("objective", name, [o.value for o in Objective])) from None
-
-
 def _describe(problem: PlacementProblem) -> tuple[str, str]:
     names = {
         Objective.SERIAL: "predicted serial time",
@@ -171,44 +161,9 @@ def _describe(problem: PlacementProblem) -> tuple[str, str]:
     return names[problem.objective] + scope, problem.unit
 
 
-def _tables(problem: PlacementProblem, placement: Placement) -> list[Table]:
-    loads = [(w.weight, device_loads(problem, w, placement)) for w in problem.workloads]
-    rows = []
-    for index, nodes in enumerate(nodes_by_device(problem, placement)):
-        peak, capacity = peak_memory(problem, nodes), problem.capacities[index]
-        rows.append(
-            (
-                problem.cluster.names[index],
-                str(len(nodes)),
-                format_bytes(peak),
-                "unlimited" if capacity is None else format_bytes(capacity),
-                f"{peak / capacity:.0%}" if capacity else "-",
-                format_cost(sum(weight * own[index] for weight, own in loads), problem.unit),
-            )
-        )
-    columns = ("device", "nodes", "memory", "capacity", "used", "predicted load")
-    tables = [Table("Devices", columns, rows)]
-    return tables + ([_workload_table(problem, placement)] if len(problem.workloads) > 1 else [])
-
-
-def _workload_table(problem: PlacementProblem, placement: Placement) -> Table:
-    rows = [
-        (w.name, f"{w.weight:g}", format_cost(workload_cost(problem, w, placement), problem.unit))
-        for w in problem.workloads
-    ]
-    return Table("Workloads", ("workload", "weight", "predicted per run"), rows)
-
-
-def _export_problem(result: PlacementResult, placement: Placement, path: Path) -> list[str]:
-    protect = [result.source.path] if result.source else []
-    write_json(path, placement_json.encode_problem(result.problem), protect)
-    return []
-
-
-def _export_split(result: PlacementResult, placement: Placement, path: Path) -> list[str]:
-    protect = [result.source.path] if result.source else []
-    write_json(path, placement_benchmark.encode_split(result.problem, placement), protect)
-    return []
+def _for_models(name: str) -> Callable[..., Any]:
+    """A function of `onnx_placement`, which is imported only when the function is called."""
+    return lambda *arguments: resolve_name(f"shardplan.api.onnx_placement:{name}")(*arguments)
 
 
 KIND = Kind(
@@ -218,13 +173,13 @@ KIND = Kind(
     encode_plan=placement_json.encode_placement,
     decode_plan=placement_json.decode_placement,
     describe=_describe,
-    tables=_tables,
+    tables=placement_tables,
     exporters={
-        "onnx": export_parts,
-        "ort": export_annotated,
-        "split": _export_split,
-        "problem": _export_problem,
+        "onnx": _for_models("export_parts"),
+        "ort": _for_models("export_annotated"),
+        "split": json_exporter(placement_benchmark.encode_split),
+        "problem": json_exporter(lambda problem, _: placement_json.encode_problem(problem)),
     },
-    run=run_model,
+    run=_for_models("run_model"),
     detail_tables=generation_tables,
 )

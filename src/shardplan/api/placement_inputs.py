@@ -10,7 +10,18 @@ from shardplan.formats import placement_benchmark, placement_json, placement_net
 from shardplan.formats import plan as plan_file
 from shardplan.formats.files import StrPath, read_json, reading
 from shardplan.model.cluster import Cluster
+from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
+from shardplan.model.result import Result
+
+PlacementResult = Result[PlacementProblem, Placement]
+
+
+def parse_objective(name: str) -> Objective:
+    try:
+        return Objective(str(name).lower())
+    except ValueError:
+        raise InputError(unknown_name("objective", str(name), map(str, Objective))) from None
 
 
 def read_problem(

@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from shardplan.api.kinds import kind_of
 from shardplan.formats import plan as plan_file
-from shardplan.formats.arrays import Arrays, read_arrays, write_arrays
-from shardplan.formats.files import StrPath, reading, write_json
+from shardplan.formats.arrays import Arrays, given_arrays, write_arrays
+from shardplan.formats.files import StrPath, check_output, keep_inputs, reading, write_json
 from shardplan.model.errors import InputError, ShardplanError, unknown_name
 from shardplan.model.result import Evaluation, Limits, Result, Status, meets
 from shardplan.runtime.backends import owns_output
@@ -94,11 +93,10 @@ def export(plan: AnyResult | StrPath, format: str, path: StrPath) -> list[str]:
     """Writes a plan for another program, and returns what its user needs to know."""
     result = _feasible(plan)
     exporters = kind_of(result.planner).exporters
-    if format not in exporters:
-        raise InputError(
-            unknown_name(f"export format for a {result.planner} plan,", format, exporters)
-        )
-    return exporters[format](result, result.plan, Path(path))
+    if format.lower() not in exporters:
+        raise InputError(unknown_name(f"{result.planner} export format", format, exporters))
+    keep_inputs(path, [plan, result.source and result.source.path])
+    return exporters[format.lower()](result, result.plan, Path(path))
 
 
 def run(
@@ -116,8 +114,10 @@ def run(
     """
     writes = owns_output(backend)
     result = _feasible(plan)
-    arrays = inputs if inputs is None or isinstance(inputs, Mapping) else read_arrays(Path(inputs))
-    report = kind_of(result.planner).run(result, result.plan, RunOptions(backend, arrays, seed))
+    if outputs is not None:
+        check_output(outputs, [plan, inputs, result.source and result.source.path])
+    options = RunOptions(backend, given_arrays(inputs), seed)
+    report = kind_of(result.planner).run(result, result.plan, options)
     if writes and outputs is not None:
         write_arrays(Path(outputs), report.outputs)
     return report
@@ -135,9 +135,8 @@ def with_plan(plan: AnyResult | StrPath) -> AnyResult:
 
 def _feasible(plan: AnyResult | StrPath) -> AnyResult:
     result = with_plan(plan)
-    for violation in (
-        kind_of(result.planner).planner.evaluate(result.problem, result.plan).violations
-    ):
+    evaluation = kind_of(result.planner).planner.evaluate(result.problem, result.plan)
+    for violation in evaluation.violations:
         raise ShardplanError(f"the plan is infeasible: {violation}")
     return result
 

@@ -10,13 +10,15 @@ from typing import Any, Unpack
 import numpy as np
 
 from shardplan.api.clusters import ClusterLike, load_cluster
-from shardplan.api.kinds import Kind, Table
+from shardplan.api.kinds import Kind, Table, json_exporter
 from shardplan.api.plans import AnyResult
 from shardplan.formats import reshard_json
-from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
+from shardplan.formats.files import StrPath, read_json, reading
+from shardplan.formats.plan import source_at
 from shardplan.formats.quantities import parse_bytes
 from shardplan.formats.reshard_model import decode_model, is_model
 from shardplan.model.cluster import Cluster
+from shardplan.model.collectives import MAX_RANKS
 from shardplan.model.errors import InputError
 from shardplan.model.reshard.bounds import byte_floor
 from shardplan.model.reshard.evaluate import step_costs, tile_bytes
@@ -25,13 +27,14 @@ from shardplan.model.reshard.many_problem import ManyProblem
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import Step, Steps
 from shardplan.model.reshard.transfers import exchanges
-from shardplan.model.result import Result, Source
+from shardplan.model.result import Result
 from shardplan.model.units import format_bytes, format_seconds
 from shardplan.runtime.backends import open_backend
 from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.runtime.reductions import Array
-from shardplan.runtime.reshard_check import checked_input, report, require_memory, sample
+from shardplan.runtime.reshard_check import TOO_LARGE, checked_input, report, sample
 from shardplan.runtime.sharded import ShardedArray, apply_steps
+from shardplan.runtime.usage import require_memory
 from shardplan.solvers.driver import SolveOptions, solve
 from shardplan.solvers.reshard import many_planner
 from shardplan.solvers.reshard.planner import PLANNER
@@ -75,11 +78,13 @@ def reshard(
         For many arrays, the memory that each device has beside its tiles.
     """
     path = None if isinstance(input, Mapping | ReshardProblem | ManyProblem) else Path(input)
-    source = Source(path.absolute(), sha256(path), dict(dims or {})) if path else None
+    source = source_at(path, dims) if path else None
     devices = None if cluster is None else load_cluster(cluster)
     with reading(path) if path else nullcontext():
         problem, notes = _decode(read_json(path) if path else input, path, devices, dims or {})
     devices = load_cluster(devices or problem.cluster, memory=memory, headroom=headroom)
+    if len(devices) > MAX_RANKS:
+        raise InputError(f"a reshard may have {MAX_RANKS:,} devices, not {len(devices):,}")
     result: AnyResult
     if isinstance(problem, ManyProblem):
         if collectives_only or Objective(objective or "time") is not Objective.TIME:
@@ -158,16 +163,13 @@ def _layout_cells(problem: ReshardProblem, layout: Layout) -> tuple[str, str]:
     return str(layout.mesh), str(layout.with_rank(len(problem.shape)))
 
 
-def _export_transfers(result: ReshardResult, steps: Steps, path: Path) -> list[str]:
-    lowered = exchanges(result.problem.shape, result.problem.source, steps)
-    protect = [result.source.path] if result.source else []
-    write_json(path, {"steps": reshard_json.encode_exchanges(lowered)}, protect)
-    return []
+def _transfers(problem: ReshardProblem, steps: Steps) -> dict[str, Any]:
+    return {"steps": reshard_json.encode_exchanges(exchanges(problem.shape, problem.source, steps))}
 
 
 def _run(result: ReshardResult, steps: Steps, options: RunOptions) -> RunReport:
     problem, planned = result.problem, PLANNER.evaluate(result.problem, steps).memory
-    require_memory(3 * sum(planned.values()) + 32 * math.prod(problem.shape))
+    require_memory(3 * sum(planned.values()) + 32 * math.prod(problem.shape), TOO_LARGE)
     name, array = _input(problem, options)
     backend = open_backend(options.backend, problem.cluster)
     source, expected = (
@@ -195,6 +197,6 @@ KIND = Kind(
     decode_plan=lambda problem, document: reshard_json.decode_steps(document),
     describe=_describe,
     tables=_tables,
-    exporters={"transfers": _export_transfers},
+    exporters={"transfers": json_exporter(_transfers)},
     run=_run,
 )

@@ -1,13 +1,12 @@
 """What can be done with a reshard plan for many arrays."""
 
 import math
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from shardplan.api.kinds import Kind, Table
+from shardplan.api.kinds import Kind, Table, json_exporter
 from shardplan.formats import schedule_json
-from shardplan.formats.files import write_json
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.reshard.many_problem import ManyProblem
 from shardplan.model.reshard.many_schedule import Schedule, round_costs
@@ -16,8 +15,9 @@ from shardplan.model.result import Result
 from shardplan.model.units import format_bytes, format_seconds
 from shardplan.runtime.backends import open_backend
 from shardplan.runtime.compare import RunOptions, RunReport
-from shardplan.runtime.reshard_check import checked_input, report, require_memory, sample
+from shardplan.runtime.reshard_check import TOO_LARGE, checked_input, report, sample
 from shardplan.runtime.sharded import ShardedArray, apply_schedule
+from shardplan.runtime.usage import require_memory
 from shardplan.solvers.reshard.many_planner import PLANNER
 
 ManyResult = Result[ManyProblem, Schedule]
@@ -50,17 +50,15 @@ def _tables(problem: ManyProblem, schedule: Schedule) -> list[Table]:
     return [Table("Rounds", columns, [*rows, row("total", 0, len(costs))])]
 
 
-def _export_transfers(result: ManyResult, schedule: Schedule, path: Path) -> list[str]:
-    steps = schedule_json.encode_rounds(rounds(result.problem, schedule))
-    write_json(path, {"steps": steps}, [result.source.path] if result.source else [])
-    return []
+def _transfers(problem: ManyProblem, schedule: Schedule) -> dict[str, Any]:
+    return {"steps": schedule_json.encode_rounds(rounds(problem, schedule))}
 
 
 def _run(result: ManyResult, schedule: Schedule, options: RunOptions) -> RunReport:
     problem, given = result.problem, options.inputs or {}
     planned = PLANNER.evaluate(problem, schedule).memory
     elements = sum(math.prod(entry.change.shape) for entry in problem.arrays)
-    require_memory(3 * sum(planned.values()) + 16 * elements)
+    require_memory(3 * sum(planned.values()) + 16 * elements, TOO_LARGE)
     names = [entry.name for entry in problem.arrays]
     for name in given.keys() - names:
         raise InputError(unknown_name("array", name, names))
@@ -83,6 +81,6 @@ KIND = Kind(
     decode_plan=lambda problem, document: schedule_json.decode_schedule(document),
     describe=lambda problem: ("predicted time", "s"),
     tables=_tables,
-    exporters={"transfers": _export_transfers},
+    exporters={"transfers": json_exporter(_transfers)},
     run=_run,
 )

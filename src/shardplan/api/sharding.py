@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
 from shardplan.api.clusters import ClusterLike, load_cluster
-from shardplan.api.kinds import Kind, Table
+from shardplan.api.kinds import Kind, Table, json_exporter
 from shardplan.formats import iopddl
-from shardplan.formats.files import StrPath, read_json, reading, sha256, write_json
-from shardplan.formats.plan import verify_source
+from shardplan.formats.files import StrPath, is_onnx, read_json, reading
+from shardplan.formats.plan import source_at, verify_source
 from shardplan.formats.quantities import parse_bytes
 from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError
@@ -52,13 +52,14 @@ def shard(
     rules
         Sharding rules by operator type, which add to the built-in ones or replace them.
     """
-    if not isinstance(input, ShardingProblem) and Path(input).suffix.lower() == ".onnx":
+    if not isinstance(input, ShardingProblem) and is_onnx(Path(input)):
         from shardplan.api.model_sharding import shard_model  # It imports ONNX Runtime.
 
+        source = source_at(Path(input), dims)
         if cluster is None:
             raise InputError("a model needs a cluster, such as --cluster 4xh100")
         devices = load_cluster(cluster, memory=memory, headroom=headroom)
-        return shard_model(Path(input), devices, dims or {}, mesh, rules or {}, **options)
+        return shard_model(source, devices, mesh, rules or {}, **options)
     if cluster is not None or headroom is not None or dims or mesh is not None or rules:
         raise InputError("a cluster, headroom, dims, a mesh and rules apply only to ONNX models")
     return shard_problem(input, memory=memory, **options)
@@ -73,10 +74,10 @@ def shard_problem(
     """Solves a problem whose strategies are already listed and priced."""
     limit = None if memory is None else parse_bytes(memory)
     if isinstance(input, ShardingProblem):
-        problem, source = replace(input, in_file=False), None
+        source, problem = None, replace(input, in_file=False)
     else:
         path = Path(input)
-        problem, source = read_problem(path), Source(path.absolute(), sha256(path))
+        source, problem = source_at(path), read_problem(path)
     if limit is not None:
         problem = replace(problem, limit=limit)
     result = solve(PLANNER, problem, **options)
@@ -117,11 +118,6 @@ def _tables(problem: ShardingProblem, choice: Choice) -> list[Table]:
     ]
 
 
-def _export_solution(result: ShardingResult, choice: Choice, path: Path) -> list[str]:
-    write_json(path, iopddl.encode_choice(choice), [result.source.path] if result.source else [])
-    return []
-
-
 def _refuse_to_run(*_: object) -> NoReturn:
     raise InputError("this plan has costs but no operators to run; shard an ONNX model instead")
 
@@ -134,6 +130,6 @@ KIND = Kind(
     decode_plan=iopddl.decode_choice,
     describe=lambda problem: ("cost", ""),
     tables=_tables,
-    exporters={"iopddl": _export_solution},
+    exporters={"iopddl": json_exporter(lambda problem, choice: iopddl.encode_choice(choice))},
     run=_refuse_to_run,
 )

@@ -1,17 +1,18 @@
 """The planners that a suite can name. They are imported only when there is something to run."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shardplan.model.result import Result
 
 
 class Command(NamedTuple):
-    """A planner's Python call by import name, and the kinds of plan that it makes."""
+    """A planner's Python call, its kinds of plan, and what reads its own options, by name."""
 
     import_name: str
     kinds: tuple[str, ...]
+    parsers: Mapping[str, str]
 
     def load(self) -> Callable[..., Result[Any, Any]]:
         function: Callable[..., Result[Any, Any]] = pkgutil.resolve_name(self.import_name)
@@ -19,7 +20,22 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "place": Command("shardplan.api.placement:place", ("placement",)),
-    "reshard": Command("shardplan.api.reshard:reshard", ("reshard", "reshard-many")),
-    "shard": Command("shardplan.api.sharding:shard", ("sharding", "model-sharding")),
+    "place": Command(
+        "shardplan.api.placement:place",
+        ("placement",),
+        {"objective": "shardplan.api.placement_inputs:parse_objective"},
+    ),
+    "reshard": Command(
+        "shardplan.api.reshard:reshard",
+        ("reshard", "reshard-many"),
+        {
+            "objective": "shardplan.model.reshard.problem:Objective",
+            "spare": "shardplan.formats.quantities:parse_bytes",
+        },
+    ),
+    "shard": Command(
+        "shardplan.api.sharding:shard",
+        ("sharding", "model-sharding"),
+        {"mesh": "shardplan.api.model_sharding:mesh_sizes"},
+    ),
 }

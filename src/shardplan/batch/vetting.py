@@ -1,7 +1,10 @@
 """Holds a suite's methods and options against the planner, before anything runs."""
 
 from collections.abc import Iterable
+from pkgutil import resolve_name
 from typing import Any, get_type_hints
+
+from pydantic import RootModel, StrictInt
 
 from shardplan.api.clusters import load_cluster
 from shardplan.api.kinds import kind_of
@@ -9,7 +12,8 @@ from shardplan.batch.capacity import memory_share
 from shardplan.batch.commands import COMMANDS, Command
 from shardplan.batch.runs import File, Run
 from shardplan.formats.quantities import parse_bytes, parse_headroom
-from shardplan.model.errors import InputError, unknown_name
+from shardplan.formats.schema import validate
+from shardplan.model.errors import InputError, located, unknown_name
 from shardplan.model.result import Limits
 from shardplan.solvers.driver import SolveOptions
 
@@ -20,6 +24,13 @@ _SCALARS: dict[type, tuple[str, tuple[type, ...]]] = {
     int: ("a whole number", (int,)),
     float: ("a number", (int, float)),
     str: ("text", (str,)),
+}
+_CONTAINERS: dict[str, type[RootModel[Any]]] = {
+    "dims": RootModel[dict[str, StrictInt]],
+    "pins": RootModel[dict[str, str]],
+    "rules": RootModel[dict[str, str]],
+    "colocate": RootModel[list[list[str]]],
+    "shapes": RootModel[list[dict[str, Any]]],
 }
 
 
@@ -34,11 +45,9 @@ def vet(runs: list[Run]) -> None:
             raise InputError(f"{name!r} is no option; list it under `{_SET_ELSEWHERE[name]}`")
         if name not in known:
             raise InputError(unknown_name("option", name, known))
-        try:
+        with located(f"option {name}"):
             _check_type(value, hints[name])
-            _check_value(name, value)
-        except InputError as error:
-            raise InputError(f"option {name}: {error}") from error
+            _check_value(command, name, value)
 
 
 def _check_methods(command: Command, runs: Iterable[Run]) -> None:
@@ -57,9 +66,12 @@ def _check_type(value: Any, hint: Any) -> None:
             raise InputError(f"expected {expected}, not {value!r:.60}{advice}")
 
 
-def _check_value(name: str, value: Any) -> None:
-    """Checks the options that all planners share."""
-    if name in ("time_limit", "workers"):
+def _check_value(command: Command, name: str, value: Any) -> None:
+    if name in command.parsers:
+        resolve_name(command.parsers[name])(value)
+    elif name in _CONTAINERS:
+        validate(_CONTAINERS[name], value)
+    elif name in ("time_limit", "workers"):
         Limits(**{name: value})
     elif name == "cluster":
         load_cluster(value.path if isinstance(value, File) else str(value))

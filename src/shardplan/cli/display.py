@@ -14,8 +14,9 @@ from rich.console import Console
 from shardplan.api.kinds import Table
 from shardplan.api.overview import headline, result_tables
 from shardplan.api.plans import AnyResult, save
+from shardplan.cli.options import given
+from shardplan.formats.files import check_output
 from shardplan.formats.plan import summary
-from shardplan.model.errors import InputError
 from shardplan.model.result import Progress
 
 _SECONDS_BETWEEN_LINES = 1.0
@@ -29,11 +30,11 @@ def run_planner(
     **options: Any,
 ) -> None:
     """Solves with live progress, saves and prints the result, and exits with its status."""
-    if output and output.is_dir():
-        raise InputError(f"{output} is a folder; name a file for the plan")
-    given = {name: value for name, value in options.items() if value is not None}
+    if output:
+        files = [*inputs, options["cluster"], options.get("stats"), *options.get("profile", ())]
+        check_output(output, files)
     with _live_progress() as on_progress:
-        result = planner(*inputs, on_progress=on_progress, **given)
+        result = planner(*inputs, on_progress=on_progress, **given(options))
     # Saving comes first, so that a closed pipe cannot lose the plan, nor a full disk the figures.
     try:
         if output and result.plan is not None:

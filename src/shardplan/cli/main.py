@@ -21,6 +21,11 @@ class _Commands(click.Group):
         except ShardplanError as error:
             click.echo(f"error: {error}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)
+        except BrokenPipeError:
+            raise  # click ends quietly on it.
+        except OSError as error:
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(1)
         except MemoryError:
             click.echo("error: out of memory", err=True)
             ctx.exit(1)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.formats.files import reading, staged
+from shardplan.formats.files import StrPath, reading, staged
 from shardplan.model.errors import InputError
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -20,6 +20,10 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
             return dict(np.lib.npyio.NpzFile(file))
         except (zipfile.BadZipFile, ValueError) as error:
             raise InputError(f"not an .npz file of plain arrays: {error}") from error
+
+
+def given_arrays(given: Arrays | StrPath | None) -> Arrays | None:
+    return given if given is None or isinstance(given, Mapping) else read_arrays(Path(given))
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:

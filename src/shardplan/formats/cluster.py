@@ -1,8 +1,10 @@
 """Clusters from preset strings and TOML files, and back to plain data."""
 
 import math
+import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection
 from functools import cache
 from itertools import permutations
 from pathlib import Path
@@ -20,13 +22,14 @@ from pydantic import (
 
 from shardplan.formats.files import StrPath, read_toml, reading, write_text
 from shardplan.formats.quantities import Bytes, Headroom, Rate, Seconds, parse_bytes
-from shardplan.formats.schema import Schema, validate
+from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.model.cluster import CPU, Cluster, Device, Link
 from shardplan.model.collectives import Collective
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.fits import Fit
+from shardplan.model.reshard.layout import MAX_DEVICES
 
-MAX_DEVICES = 16_384
+MAX_LINKS = 2**20
 
 Word = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
 Dtype = Annotated[str, StringConstraints(to_lower=True, pattern=r"(?i)^(b?float|u?int)\d+(_\w+)?$")]
@@ -95,13 +98,14 @@ class ClusterSchema(Schema):
 def read_cluster(cluster: StrPath) -> Cluster:
     """Reads a TOML file, or presets such as "t4+cpu", "4xh100" or "2x8xh100" (two hosts of 8)."""
     path = Path(cluster)
-    if path.suffix.lower() == ".toml" or path.is_file():
+    # Path.is_file raises on presets that are too long for a file's name.
+    if path.suffix.lower() == ".toml" or os.path.isfile(path):  # noqa: PTH113
         with reading(path):
             return decode_cluster(read_toml(path))
     return preset_cluster(str(cluster))
 
 
-def write_cluster(cluster: Cluster, path: StrPath, protect: Iterable[Path] = ()) -> None:
+def write_cluster(cluster: Cluster, path: StrPath, protect: Collection[Path] = ()) -> None:
     """Writes a cluster file, whole or not at all."""
     write_text(Path(path), tomli_w.dumps(encode_cluster(cluster)), protect)
 
@@ -109,9 +113,10 @@ def write_cluster(cluster: Cluster, path: StrPath, protect: Iterable[Path] = ())
 def preset_cluster(text: str) -> Cluster:
     devices = []
     for term in text.lower().replace(" ", "").split("+"):
-        match = re.fullmatch(r"(?:(\d{1,9})x(?=\d+x))?(?:(\d{1,9})x)?(.*)", term, re.DOTALL)
+        match = re.fullmatch(r"(?:(\d{1,99})x(?=\d+x))?(?:(\d{1,99})x)?(.*)", term, re.DOTALL)
         hosts, count, preset = match.groups("1") if match else ("1", "1", term)
         _check_size(int(hosts) * int(count))
+        _check_size(int(hosts) + len(devices))
         devices += [
             {"preset": preset, "count": int(count), "host": f"host{host}"}
             for host in range(int(hosts))
@@ -126,6 +131,8 @@ def decode_cluster(document: Any) -> Cluster:
 
 def build_cluster(schema: ClusterSchema) -> Cluster:
     _check_size(sum(entry.count for entry in schema.devices))
+    if sum(len(entry.between) * (len(entry.between) - 1) for entry in schema.links) > MAX_LINKS:
+        raise InputError(f"`links` may join {MAX_LINKS:,} pairs; for more, give devices a `fabric`")
     entries = [full for entry in schema.devices for full in [_with_preset(entry)] * entry.count]
     devices = tuple(
         _device(entry, name, schema.headroom)
@@ -145,17 +152,17 @@ def build_cluster(schema: ClusterSchema) -> Cluster:
 
 def encode_cluster(cluster: Cluster) -> dict[str, Any]:
     """The content of a cluster file that spells out every figure and needs no preset."""
-    document = {
-        "devices": [_encode_device(device) for device in cluster.devices],
-        "links": [
+    document = without_empty(
+        devices=[_encode_device(device) for device in cluster.devices],
+        links=[
             {"between": list(pair), "one_way": True, **_encode_link(link)}
             for pair, link in cluster.links.items()
         ],
-        "pins": dict(cluster.pins),
-        "colocate": [list(patterns) for patterns in cluster.colocate],
-        "fits": [_encode_fit(fit) for fit in cluster.fits],
-    }
-    return {k: v for k, v in document.items() if v} | {"network": _encode_link(cluster.network)}
+        pins=dict(cluster.pins),
+        colocate=[list(patterns) for patterns in cluster.colocate],
+        fits=[_encode_fit(fit) for fit in cluster.fits],
+    )
+    return document | {"network": _encode_link(cluster.network)}
 
 
 @cache
@@ -184,7 +191,7 @@ def _with_preset(entry: DeviceSchema) -> DeviceSchema:
 def _names(entries: list[DeviceSchema]) -> list[str]:
     """A device is named after its preset, and numbered when several would share that name."""
     stems = [entry.name or entry.preset or entry.kind for entry in entries]
-    crowded = {stem for stem in set(stems) if stems.count(stem) > 1}
+    crowded = {stem for stem, count in Counter(stems).items() if count > 1}
     numbers = dict.fromkeys(crowded, 0)
     names = []
     for entry, stem in zip(entries, stems, strict=True):

@@ -7,7 +7,7 @@ import os
 import tempfile
 import tomllib
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,10 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: not valid JSON: {error}") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}") from error
+    except ValueError as error:
+        if "integer string conversion" not in str(error):
+            raise
+        raise InputError(f"{path}: a number has too many digits") from error
     except RecursionError as error:
         raise InputError(f"{path}: nested too deeply") from error
     except (OSError, EOFError, zlib.error) as error:
@@ -42,12 +46,12 @@ def reading(path: Path) -> Iterator[None]:
 def read_bytes(path: Path) -> bytes:
     """The file's content, unpacked if its name ends in .gz."""
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        content = b""
-        while chunk := file.read(2**26):
-            content += chunk
-            if len(content) > MAX_FILE_BYTES:
+        if file.seekable():
+            file.seek(MAX_FILE_BYTES)  # Measures a packed file without holding its content.
+            if file.read(1):
                 raise InputError(f"larger than the limit of {MAX_FILE_BYTES:,} bytes")
-    return content
+            file.seek(0)
+        return file.read()
 
 
 def read_text(path: Path) -> str:
@@ -62,13 +66,31 @@ def read_toml(path: Path) -> dict[str, Any]:
     return tomllib.loads(read_text(path))
 
 
+def is_onnx(path: Path) -> bool:
+    """Every input that is not named as JSON is read as ONNX."""
+    return path.suffix.lower() not in (".json", ".gz")
+
+
 def sha256(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def keep_inputs(output: StrPath, inputs: Iterable[object]) -> None:
+    """Refuses an output that would replace an input. Inputs that are no paths are passed over."""
+    paths = (Path(input) for input in inputs if isinstance(input, str | os.PathLike))
+    if Path(output).resolve() in {path.resolve() for path in paths}:
+        raise InputError(f"{output} is an input; choose another output")
+
+
+def check_output(file: StrPath, inputs: Iterable[object]) -> None:
+    keep_inputs(file, inputs)
+    if Path(file).is_dir():
+        raise InputError(f"{file} is a folder; name a file")
+
+
 @contextmanager
-def staged(folder: Path, protect: Iterable[Path] = ()) -> Iterator[Path]:
+def staged(folder: Path, protect: Collection[Path] = ()) -> Iterator[Path]:
     """Yields a scratch folder whose files move into `folder` once all are written.
 
     JSON files move last, since they describe the others. No file in `protect` is replaced.
@@ -78,12 +100,8 @@ def staged(folder: Path, protect: Iterable[Path] = ()) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as scratch:
             yield Path(scratch)
             files = sorted(Path(scratch).iterdir(), key=lambda file: file.suffix == ".json")
-            kept = {path.resolve() for path in protect}
             for file in files:
-                if (folder / file.name).resolve() in kept:
-                    raise InputError(f"{folder / file.name} is an input; choose another output")
-                if (folder / file.name).is_dir():
-                    raise InputError(f"{folder / file.name} is a folder; name a file")
+                check_output(folder / file.name, protect)
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
             for file in files:
@@ -92,12 +110,12 @@ def staged(folder: Path, protect: Iterable[Path] = ()) -> Iterator[Path]:
         raise ShardplanError(f"cannot write to {folder}: {error.strerror or error}") from error
 
 
-def write_text(path: Path, text: str, protect: Iterable[Path] = ()) -> None:
+def write_text(path: Path, text: str, protect: Collection[Path] = ()) -> None:
     with staged(path.absolute().parent, protect) as scratch:
         (scratch / path.absolute().name).write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, document: Any, protect: Iterable[Path] = ()) -> None:
+def write_json(path: Path, document: Any, protect: Collection[Path] = ()) -> None:
     write_text(path, format_json(document) + "\n", protect)
 
 

@@ -10,9 +10,8 @@ from pydantic import Field, PositiveInt
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
 from shardplan.formats.reshard_json import decode_steps, encode_steps
 from shardplan.formats.schema import Schema, validate
-from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.errors import InputError, located, unknown_name
 from shardplan.model.graph import Graph, Value
-from shardplan.model.reshard.problem import located
 from shardplan.model.sharding.dataflow import Dataflow
 from shardplan.model.sharding.model_problem import Conversion, ModelPlan, ModelProblem, mesh_of
 from shardplan.model.sharding.options import Options

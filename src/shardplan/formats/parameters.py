@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardplan.formats.files import reading
-from shardplan.formats.reshard_json import Dtype, Sizes, sized
+from shardplan.formats.reshard_json import Dtype, Sizes, check_dims, sized
 from shardplan.formats.schema import Schema, validate
 from shardplan.formats.trees import flatten
-from shardplan.model.errors import InputError
+from shardplan.model.errors import InputError, located
 from shardplan.model.reshard.boxes import Shape
-from shardplan.model.reshard.problem import located
 
 MAX_HEADER_BYTES = 100_000_000
 
@@ -58,13 +57,15 @@ def read_parameters(
         arrays = list(arrays)
     if _is_parameter(arrays):
         raise InputError("expected arrays by name, a list of them or a safetensors file")
-    parameters = {}
+    parameters, sizes = {}, set[int | str]()
     for name, leaf in flatten(arrays, _is_parameter).items():
         with located(name):
             entry = validate(_ParameterSchema, _described(leaf))
             own = _SAFETENSORS_DTYPES.get(entry.dtype or "", entry.dtype or dtype)
             sharding = getattr(leaf, "sharding", None)
             parameters[name] = Parameter(sized(entry.shape, dims), own, sharding)
+            sizes.update(entry.shape)
+    check_dims(dims, sizes)
     return parameters
 
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster, preset_cluster
 from shardplan.formats.quantities import Bytes
-from shardplan.formats.schema import Schema, validate
+from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.placement.problem import (
@@ -140,20 +140,22 @@ def encode_problem(problem: PlacementProblem) -> dict[str, Any]:
         else problem.cluster.names[problem.io_device],
         "unit": problem.unit,
         "nodes": [
-            {"name": node.name} | _given(op=node.op_type, backward=node.backward) | nodes[node.name]
+            {"name": node.name}
+            | without_empty(op=node.op_type, backward=node.backward)
+            | nodes[node.name]
             for node in problem.nodes
         ],
         "tensors": [
             {"name": tensor.name, "readers": [names[reader] for reader in tensor.readers]}
             | ({} if tensor.producer is None else {"producer": names[tensor.producer]})
-            | _given(resident=tensor.resident, output=tensor.is_output)
+            | without_empty(resident=tensor.resident, output=tensor.is_output)
             | tensors[tensor.name]
             for tensor in problem.tensors
         ],
         "colocate": [[names[node] for node in members] for members in problem.colocated],
         "workloads": [
             {"name": workload.name, "weight": workload.weight}
-            | _given(
+            | without_empty(
                 nodes={name: own for name, own in own_nodes.items() if own != nodes[name]},
                 tensors={name: own for name, own in own_tensors.items() if own != tensors[name]},
             )
@@ -267,14 +269,10 @@ def _figures(problem: PlacementProblem, work: Workload) -> tuple[dict[str, Any],
     """One workload's figures, by node name and by tensor name."""
     nodes, tensors, keys = {}, {}, _time_keys(problem.cluster)
     for index, (node, row) in enumerate(zip(problem.nodes, work.times.tolist(), strict=True)):
-        nodes[node.name] = {"time": _shortest_times(row, keys, problem.cluster)} | _given(
+        nodes[node.name] = {"time": _shortest_times(row, keys, problem.cluster)} | without_empty(
             memory=int(work.held[index]), scratch=int(work.scratch[index])
         )
     for index, tensor in enumerate(problem.tensors):
         copy_time = float(work.copy_times[index]) if problem.transfers is Transfers.STAGED else 0
-        tensors[tensor.name] = {"size": int(work.sizes[index])} | _given(copy_time=copy_time)
+        tensors[tensor.name] = {"size": int(work.sizes[index])} | without_empty(copy_time=copy_time)
     return nodes, tensors
-
-
-def _given(**fields: Any) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value}

@@ -1,6 +1,7 @@
 """The plan file: the part that all planners share."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -79,6 +80,11 @@ def read_plan(path: Path) -> PlanSchema:
     if isinstance(version := document.get("version"), int) and version > VERSION:
         raise InputError(f"plan format {version} needs a newer shardplan")
     return validate(PlanSchema, document)
+
+
+def source_at(path: Path, dims: Mapping[str, int] | None = None) -> Source:
+    """Identifies an input. Call it before the solve, during which the file may change."""
+    return Source(path.absolute(), sha256(path), dict(dims or {}))
 
 
 def encode_source(source: Source, plan_path: Path) -> dict[str, Any]:

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, RootModel
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
-from shardplan.formats.schema import Schema, validate
+from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.formats.shardings import LayoutSchema, as_layout, encode_layout, parse_shape
 from shardplan.model.cluster import Cluster, uniform_cluster
-from shardplan.model.errors import InputError
+from shardplan.model.errors import InputError, located, unknown_name
 from shardplan.model.reshard.boxes import Shape
 from shardplan.model.reshard.layout import Layout
-from shardplan.model.reshard.problem import Objective, ReshardProblem, located
+from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import Step, StepKind, Steps
 from shardplan.model.reshard.transfers import Exchange
 
@@ -60,8 +60,8 @@ class ProblemSchema(Schema):
 def encode_steps(steps: Steps) -> list[dict[str, Any]]:
     return [
         {"kind": step.kind.value, "layout": encode_layout(step.layout)}
-        | _given(groups=[list(group) for group in step.groups], algorithm=step.algorithm)
-        | _given(senders=list(step.senders), rounds=step.rounds > 1 and step.rounds)
+        | without_empty(groups=[list(group) for group in step.groups], algorithm=step.algorithm)
+        | without_empty(senders=list(step.senders), rounds=step.rounds > 1 and step.rounds)
         for step in steps
     ]
 
@@ -107,6 +107,7 @@ def decode_problem(
         target = as_layout(schema.target)
     if cluster is None:
         cluster = build_cluster(schema.cluster) if schema.cluster else cluster_for(source, target)
+    check_dims(dims or {}, schema.shape)
     shape, objective = sized(schema.shape, dims or {}), schema.objective
     return ReshardProblem(
         shape, schema.dtype, source, target, cluster, objective, schema.collectives_only
@@ -131,6 +132,14 @@ def encode_exchanges(
     ]
 
 
+def check_dims(dims: Iterable[str], sizes: Iterable[int | str]) -> None:
+    """Refuses a dim that is not named among the sizes."""
+    names = dict.fromkeys(size for size in sizes if isinstance(size, str))
+    for name in dims:
+        if name not in names:
+            raise InputError(unknown_name("dim", name, names))
+
+
 def sized(shape: Iterable[int | str], dims: Mapping[str, int]) -> Shape:
     try:
         return tuple(dims[size] if isinstance(size, str) else size for size in shape)
@@ -144,7 +153,3 @@ def sized(shape: Iterable[int | str], dims: Mapping[str, int]) -> Shape:
 def cluster_for(*layouts: Layout) -> Cluster:
     """Uniform links between all devices up to the last that the layouts use."""
     return uniform_cluster(1 + max((max(layout.mesh.devices) for layout in layouts), default=0))
-
-
-def _given(**values: object) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value}

@@ -16,10 +16,9 @@ from shardplan.formats.schema import Schema, validate
 from shardplan.formats.shardings import MeshSchema, Spec, as_layout, is_layout
 from shardplan.formats.trees import flatten
 from shardplan.model.cluster import Cluster
-from shardplan.model.errors import InputError, some_of
+from shardplan.model.errors import InputError, located, some_of
 from shardplan.model.reshard.layout import Layout, Mesh
 from shardplan.model.reshard.many_problem import Change, Entry, ManyProblem
-from shardplan.model.reshard.problem import located
 
 MAX_WILDCARDS = 4
 

@@ -1,4 +1,4 @@
-"""Validation of the documents that users write, with one readable error."""
+"""The keys of documents: validating them with one readable error, and leaving out defaults."""
 
 from typing import Any, TypeVar
 
@@ -49,3 +49,8 @@ def validate(schema: type[ModelT], document: Any) -> ModelT:
         else:
             cause = f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r:.60}"
         raise InputError(f"{place}: {cause}" if place else cause) from None
+
+
+def without_empty(**fields: Any) -> dict[str, Any]:
+    """For writing: leaves out what is false, zero or empty, which is what a reader defaults to."""
+    return {key: value for key, value in fields.items() if value}

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StringConstraints
 
-from shardplan.formats.schema import Schema, validate
+from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.model.errors import InputError
 from shardplan.model.reshard.layout import MAX_DEVICES, Layout, Mesh
 
@@ -99,8 +99,7 @@ def encode_layout(layout: Layout) -> dict[str, Any]:
         "devices": list(layout.mesh.devices),
         "spec": [list(axes) for axes in layout.spec],
     }
-    extras = {"partial": list(layout.partial), "nested": layout.nested}
-    return document | {key: value for key, value in extras.items() if value}
+    return document | without_empty(partial=list(layout.partial), nested=layout.nested)
 
 
 def is_layout(value: object) -> bool:

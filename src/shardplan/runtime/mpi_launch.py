@@ -27,7 +27,7 @@ from shardplan.runtime.mpi_environment import find_mpiexec, launched_rank, local
 from shardplan.runtime.transport import failure
 from shardplan.runtime.usage import Usage
 
-_FAILURE, _LOCK, _LOG = "failure", "lock", "log"
+_FAILURE, _LOCK, _LOG, _PRINTED = "failure", "lock", "log", "printed"
 _GRACE_SECONDS = 5
 
 
@@ -40,14 +40,16 @@ def launch(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
                 _store(folder / f"{rank}.task", (task, costs))
             except (TypeError, pickle.PicklingError) as error:
                 raise InputError(f"rank {rank}'s program cannot be sent to it: {error}") from error
+        (folder / _PRINTED).touch()
         status = _run_mpiexec(folder, len(tasks))
-        log = (folder / _LOG).read_text(errors="replace")
+        printed = (folder / _PRINTED).read_text(errors="replace")
         if (folder / _FAILURE).exists():
             raise _load(folder / _FAILURE)
         results = [folder / f"{rank}.result" for rank in range(len(tasks))]
         if not all(result.exists() for result in results):
+            log = printed + (folder / _LOG).read_text(errors="replace")
             raise ShardplanError(f"mpiexec ended with status {status}: {log.strip()[-2000:]}")
-        sys.stderr.write(log)
+        sys.stderr.write(printed)
         return [_load(result) for result in results]
 
 
@@ -76,6 +78,10 @@ def _run_mpiexec(folder: Path, num_ranks: int) -> int:
 
 
 def _watch(folder: Path, rank: int) -> NoReturn:
+    # Apart from mpiexec's log, whose remarks on how ranks ended are moot once all results are in.
+    with (folder / _PRINTED).open("a") as printed:
+        os.dup2(printed.fileno(), 1)
+        os.dup2(printed.fileno(), 2)
     worker = multiprocessing.get_context("fork").Process(target=_work, args=(folder, rank))
     with (folder / _LOCK).open() as lock:
         worker.start()
@@ -119,8 +125,11 @@ def _fail(folder: Path, error: ShardplanError) -> NoReturn:
 
 
 def _store(path: Path, content: object) -> None:
-    with path.open("wb") as file:
+    """A file that exists is whole, however its writer ends."""
+    draft = path.with_name(f"{path.name}.part")
+    with draft.open("wb") as file:
         cloudpickle.dump(content, file)
+    draft.replace(path)
 
 
 def _load(path: Path) -> Any:

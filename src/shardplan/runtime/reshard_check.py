@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 
 import numpy as np
-import psutil
 
-from shardplan.model.errors import InputError, ShardplanError
+from shardplan.model.errors import InputError
 from shardplan.model.reshard.boxes import Shape
 from shardplan.model.reshard.problem import item_bytes
-from shardplan.model.units import format_bytes
 from shardplan.runtime.compare import RunReport, compare
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.sharded import ShardedArray
 from shardplan.runtime.usage import Usage
+
+TOO_LARGE = "one machine holds all the devices' tiles, so plan a smaller shape to try it"
 
 
 def sample(shape: Shape, dtype: str, rng: np.random.Generator) -> Array:
@@ -35,15 +35,6 @@ def checked_input(name: str, array: Array, shape: Shape, dtype: str) -> Array:
             f"{name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}"
         )
     return array
-
-
-def require_memory(size: int) -> None:
-    """Running a plan takes all its devices' memory on this one machine."""
-    if size > (available := psutil.virtual_memory().available):
-        raise ShardplanError(
-            f"running this plan takes about {format_bytes(size)} of memory and "
-            f"{format_bytes(available)} is free; plan a smaller shape to try it"
-        )
 
 
 def report(

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from shardplan.cli.options import PATH, backend_option, cluster_option, json_option
+from shardplan.cli.options import PATH, backend_option, cluster_option, given, json_option
 
 
 @click.command("collective")
@@ -37,7 +37,7 @@ def command(name: str, as_json: bool, **options: Any) -> None:
     from shardplan.formats.nccl_tests import format_log
     from shardplan.runtime.backends import owns_output
 
-    sweep = collective(name, **{key: value for key, value in options.items() if value is not None})
+    sweep = collective(name, **given(options))
     if not owns_output(options["backend"]):
         return
     if as_json:

@@ -21,7 +21,7 @@ def command(plan: Path, format: str, output: Path, as_json: bool) -> None:
     from shardplan.api.plans import export
     from shardplan.cli.display import print_json
 
-    lines = export(plan, format.lower(), output)
+    lines = export(plan, format, output)
     if as_json:
         print_json({"output": str(output), "notes": lines})
     else:

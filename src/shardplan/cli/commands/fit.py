@@ -17,7 +17,7 @@ from shardplan.cli.options import PATH, cluster_option, json_option
 def command(
     logs: tuple[Path, ...], cluster: str | None, collective: str | None, output: Path, as_json: bool
 ) -> None:
-    """Fit the cost model to measured collectives, and write a cluster file.
+    """Fit a cluster's cost model to measured collectives.
 
     LOGS hold what nccl-tests, rccl-tests or `shardplan collective` printed.
     """

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from shardplan.cli.options import PATH, planner_options
+from shardplan.cli.options import PATH, given, planner_options
 
 _CASE_FLAGS = (
     "shape",
@@ -41,7 +41,7 @@ _CASE_FLAGS = (
 @click.option("--spare", metavar="SIZE", help="Many arrays: each device's memory beside its tiles.")
 @planner_options
 def command(problem: Path | None, **options: Any) -> None:
-    """Find the cheapest steps from one layout to another that fit in memory.
+    """Find the cheapest steps from one layout to another, within memory.
 
     PROBLEM is a JSON file for one array or a whole model. For one array, flags can replace it:
 
@@ -50,7 +50,7 @@ def command(problem: Path | None, **options: Any) -> None:
     from shardplan.api.reshard import reshard
     from shardplan.cli.display import run_planner
 
-    flags = {name: value for name in _CASE_FLAGS if (value := options.pop(name)) is not None}
+    flags = given({name: options.pop(name) for name in _CASE_FLAGS})
     if problem and flags:
         raise click.UsageError(f"give either PROBLEM or --{next(iter(flags)).replace('_', '-')}")
     run_planner(reshard, problem or _case(flags), **options)

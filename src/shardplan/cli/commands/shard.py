@@ -19,7 +19,7 @@ from shardplan.cli.options import PATH, pairs, planner_options
     help="A sharding rule, such as 'Hardmax=..._->..._'.",
 )
 def command(input: Path, **options: Any) -> None:
-    """Choose how each operator is split across devices, under a memory limit.
+    """Choose how each operator is split across devices, within memory.
 
     INPUT is an ONNX model or an IOPDDL JSON, gzipped or not.
     """

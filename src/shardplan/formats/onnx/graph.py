@@ -167,7 +167,8 @@ def _value(value: ir.Value, storage: str | None = None) -> Value:
         origin = f", from {node.op_type} node {node.name or ''!r}," if node else ""
         raise InputError(
             f"the shape of tensor {value.name!r}{origin} cannot be inferred; "
-            "record it with `shardplan profile` and pass the file as --profile"
+            "declare it in the model or, for `place`, record it with `shardplan profile` and "
+            "pass the file as --profile"
         )
     shape = tuple(value.shape.numpy())
     if math.prod(shape) * value.dtype.bitwidth > 8 * MAX_BYTES:
