@@ -1,6 +1,5 @@
 """The one driver: heuristics first, then a solver in a child process if they leave a gap."""
 
-import pkgutil
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, Unpack
@@ -9,6 +8,7 @@ from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.result import Evaluation, Limits, PlanT, ProblemT, Progress, Result, Status
 from shardplan.solvers.child import Strategy, run_in_child
 from shardplan.solvers.search import Constraint, Search
+from shardplan.solvers.user_methods import guarded, import_function
 
 Heuristic = Callable[[ProblemT, Limits], PlanT | None]
 """Returns a plan or None, within about `limits.time_limit` seconds."""
@@ -47,13 +47,7 @@ class Planner(Generic[ProblemT, PlanT]):
             return self.heuristics[name]
         if ":" not in name and "." not in name:
             raise InputError(unknown_name("method", name, [*self.strategies, *self.heuristics]))
-        try:
-            function: Heuristic[ProblemT, PlanT] = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-            raise InputError(f"cannot import the method {name!r}: {error}") from error
-        if not callable(function):
-            raise InputError(f"the method {name!r} is not a function")
-        return function
+        return guarded(name, import_function(name), self.evaluate)
 
 
 class SolveOptions(TypedDict, total=False):
@@ -144,9 +138,11 @@ def _methods(
     planner: Planner[ProblemT, PlanT], options: SolveOptions
 ) -> tuple[dict[str, Heuristic[ProblemT, PlanT]], Strategy[ProblemT, PlanT] | None]:
     """The heuristics to run, and the strategy that follows them, if any."""
-    method, added = options.get("method", "auto"), dict(options.get("heuristics", {}))
+    method, own = options.get("method", "auto"), options.get("heuristics", {})
+    added = {name: guarded(name, heuristic, planner.evaluate) for name, heuristic in own.items()}
     if callable(method):
-        return {getattr(method, "__name__", "custom"): method}, None
+        name = getattr(method, "__name__", "custom")
+        return {name: guarded(name, method, planner.evaluate)}, None
     if method not in planner.strategies:
         return {method: added.get(method) or planner.heuristic(method)}, None
     if not options.get("warm_start", True):

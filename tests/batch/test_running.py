@@ -144,7 +144,7 @@ def test_failures_become_rows_and_the_rest_go_on(cli, write_suite, tmp_path):
         "greedy": "feasible",
     }
     assert "signal 9" in results.at["crash", "reason"]
-    assert results.at["raise", "reason"] == "ZeroDivisionError: a slip"
+    assert results.at["raise", "reason"].endswith("ZeroDivisionError: a slip")
     assert results.at["hoard", "peak_memory"] > 500e6 > results.at["greedy", "peak_memory"]
     record = json.loads((tmp_path / f"out/runs/{results.at['raise', 'run']}.json").read_text())
     assert "about to raise" in record["log"] and "Traceback" in record["log"]

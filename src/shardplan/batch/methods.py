@@ -1,7 +1,6 @@
 """The methods that a suite names, and users' functions among them."""
 
 import inspect
-import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from shardplan.batch.runs import File, Method
 from shardplan.batch.schema import MethodSchema
 from shardplan.model.errors import InputError
+from shardplan.solvers.user_methods import import_function
 
 
 def read_method(entry: MethodSchema) -> Method:
@@ -24,14 +24,6 @@ def read_method(entry: MethodSchema) -> Method:
     except (TypeError, ValueError) as error:
         raise InputError(f"cannot call {name}(problem, limits, **parameters): {error}") from error
     return Method(label, name, entry.options, entry.parameters, _sources(name, function))
-
-
-def import_function(name: str) -> Callable[..., Any]:
-    try:
-        function: Callable[..., Any] = pkgutil.resolve_name(name)
-    except (Exception, SystemExit) as error:  # Importing runs the user's code.
-        raise InputError(f"cannot import the method {name!r}: {error}") from error
-    return function
 
 
 def _sources(name: str, function: Callable[..., Any]) -> tuple[File, ...]:

@@ -12,7 +12,6 @@ from shardplan.api.plans import AnyResult, save
 from shardplan.batch.capacity import full_memory, memory_share
 from shardplan.batch.commands import COMMANDS
 from shardplan.batch.generate import generate_graph
-from shardplan.batch.methods import import_function
 from shardplan.batch.record import Failure, Record
 from shardplan.batch.runs import File, Generated, Run
 from shardplan.batch.store import PLANS
@@ -20,6 +19,7 @@ from shardplan.batch.task import Task
 from shardplan.formats.files import sha256
 from shardplan.formats.quantities import parse_bytes
 from shardplan.model.errors import InputError, ShardplanError
+from shardplan.solvers.user_methods import import_function
 
 
 def carry_out(task: Task) -> Record:
@@ -30,6 +30,8 @@ def carry_out(task: Task) -> Record:
             return Record(status=Failure.ERROR, reason="the run was interrupted")
         return _record(task, result, capacity)
     except ShardplanError as error:
+        if error.__cause__:
+            traceback.print_exception(error.__cause__)
         return Record(status=Failure.ERROR, reason=str(error))
     except MemoryError:
         return Record(status=Failure.OUT_OF_MEMORY, reason="an allocation failed")
