@@ -56,6 +56,7 @@ def test_no_output_replaces_an_input(cli, tmp_path, command):
         (command, "input.json", "--cluster", "cluster.toml", "-o", "cluster.toml"),
         ("export", "plan.json", "--format", format, "-o", "plan.json"),
         ("export", "plan.json", "--format", format, "-o", "input.json"),
+        ("collective", "--cluster", "cluster.toml", "-o", "cluster.toml"),
         ("run", "plan.json", "--outputs", "plan.json"),
         ("run", "plan.json", "--outputs", "input.json"),
     ]:

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from shardplan.api.clusters import ClusterLike, load_cluster
-from shardplan.formats.files import StrPath, reading, write_text
+from shardplan.formats.files import StrPath, check_output, reading, write_text
 from shardplan.formats.nccl_tests import Log, format_log, read_logs
 from shardplan.formats.quantities import parse_bytes
 from shardplan.model.cluster import Cluster, Link, uniform_cluster
@@ -61,6 +61,8 @@ def collective(
         A file for the table, which `fit` reads.
     """
     writes = owns_output(backend)
+    if output is not None:
+        check_output(output, [cluster])
     kind, is_mpi = Collective(name), backend.lower() == "mpi"
     joined = launched_size() if is_mpi else 1
     runner = open_backend(backend, _devices(cluster, ranks, default=max(2, joined)))

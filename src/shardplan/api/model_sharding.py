@@ -11,7 +11,7 @@ from shardplan.api.kinds import Kind
 from shardplan.api.model_tables import model_tables
 from shardplan.formats import model_plan_json
 from shardplan.formats.onnx.graph import to_graph
-from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.model import OnnxModel, model_file
 from shardplan.formats.onnx.parts import MANIFEST
 from shardplan.formats.onnx.rank_parts import write_rank_parts
 from shardplan.formats.onnx.sharding_specs import write_sharding_specs
@@ -98,7 +98,7 @@ def _export_parts(result: ModelResult, plan: ModelPlan, folder: Path) -> list[st
 
 
 def _export_annotated(result: ModelResult, plan: ModelPlan, path: Path) -> list[str]:
-    path = path if path.suffix.lower() == ".onnx" else path / "model.onnx"
+    path = model_file(path)
     write_sharding_specs(_model(result.source).path, result.problem, plan, path)
     return [f"wrote {path}"]
 

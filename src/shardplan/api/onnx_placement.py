@@ -8,7 +8,7 @@ from shardplan.formats.arrays import Arrays, given_arrays
 from shardplan.formats.files import StrPath, is_onnx
 from shardplan.formats.onnx.annotate import CACHE_SUFFIX, write_annotated
 from shardplan.formats.onnx.decoder import find_decoder
-from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.model import OnnxModel, model_file
 from shardplan.formats.onnx.parts import MANIFEST, write_parts
 from shardplan.formats.onnx.shapes import check_dims
 from shardplan.model.errors import InputError
@@ -54,7 +54,7 @@ def export_parts(result: PlacementResult, placement: Placement, folder: Path) ->
 
 def export_annotated(result: PlacementResult, placement: Placement, path: Path) -> list[str]:
     source, problem = _model_of(result), result.problem
-    path = path if path.suffix.lower() == ".onnx" else path / "model.onnx"
+    path = model_file(path)
     settings, cache = write_annotated(source, problem, placement, path)
     lines = [
         f"load {path} with this session setting:",

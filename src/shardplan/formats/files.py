@@ -116,7 +116,13 @@ def write_text(path: Path, text: str, protect: Collection[Path] = ()) -> None:
 
 
 def write_json(path: Path, document: Any, protect: Collection[Path] = ()) -> None:
-    write_text(path, format_json(document) + "\n", protect)
+    with staged(path.absolute().parent, protect) as scratch:
+        dump_json(scratch / path.absolute().name, document)
+
+
+def dump_json(path: Path, document: Any) -> None:
+    """Writes in place, for a file in a `staged` folder."""
+    path.write_text(format_json(document) + "\n", encoding="utf-8")
 
 
 def format_json(document: Any, depth: int = 3, margin: str = "") -> str:

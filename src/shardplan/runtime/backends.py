@@ -4,6 +4,7 @@ from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.runtime.backend import Backend
 from shardplan.runtime.mpi import Mpi
+from shardplan.runtime.mpi_environment import launched_rank, launched_size
 from shardplan.runtime.simulator import Simulator
 
 _BACKENDS: dict[str, type[Backend]] = {"sim": Simulator, "mpi": Mpi}
@@ -18,6 +19,12 @@ def backend_type(name: str) -> type[Backend]:
 def open_backend(name: str, devices: int | Cluster) -> Backend:
     """The backend called `name`, with one rank for each device."""
     return backend_type(name)(devices)
+
+
+def own_rank(backend: Backend) -> int | None:
+    """In a user's MPI job, the one rank whose data this process needs. Otherwise None."""
+    joined = isinstance(backend, Mpi) and launched_size() == backend.size > 1
+    return launched_rank() if joined else None
 
 
 def owns_output(backend: str) -> bool:

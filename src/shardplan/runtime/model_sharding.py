@@ -27,12 +27,10 @@ from shardplan.model.sharding.program import (
     Program,
     Rearrange,
 )
-from shardplan.runtime.backends import open_backend
+from shardplan.runtime.backends import open_backend, own_rank
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.compare import RunOptions, RunReport, compare
 from shardplan.runtime.inputs import make_inputs
-from shardplan.runtime.mpi import Mpi
-from shardplan.runtime.mpi_environment import launched_rank, launched_size
 from shardplan.runtime.reshard import run_steps
 from shardplan.runtime.session import Session
 
@@ -59,10 +57,8 @@ def run_sharded(
     weights, fragments = Weights(model, problem.flow), Fragments(model, source.dims)
     inputs = make_inputs(model, source.dims, options.inputs, options.seed)
     programs = [Program(problem, plan, rank) for rank in plan.mesh.devices]
-    # In a user's MPI job every rank comes through here, and cuts out only its own tiles.
-    is_one_rank = isinstance(backend, Mpi) and launched_size() > 1
     jobs = [
-        None if is_one_rank and rank != launched_rank() else _job(own, inputs, weights, fragments)
+        _job(own, inputs, weights, fragments) if own_rank(backend) in (None, rank) else None
         for rank, own in enumerate(programs)
     ]
     expected = backend.once(lambda: _reference(source.path).run(inputs))

@@ -17,10 +17,9 @@ from shardplan.formats.onnx.parts import write_parts
 from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.result import Source
 from shardplan.runtime.backend import Backend
-from shardplan.runtime.backends import open_backend
+from shardplan.runtime.backends import open_backend, own_rank
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.compare import RunOptions, RunReport, compare
-from shardplan.runtime.mpi_environment import launched_rank, launched_size
 from shardplan.runtime.script import Script, make_script
 from shardplan.runtime.session import Session
 from shardplan.runtime.simulator import Simulator
@@ -51,11 +50,8 @@ def run_placement(
     names = [str(value.name) for value in model.graph.outputs]
     whole = _Part(source.path, 0, [str(value.name) for value in model.inputs], names)
     backend = open_backend(options.backend, cluster)
-    # Under a user's mpiexec every process gets here, and needs only its own parts.
-    is_launched = options.backend.lower() == "mpi" and launched_size() == len(cluster) > 1
-    own_device = launched_rank() if is_launched else None
     with tempfile.TemporaryDirectory() as folder:
-        manifest = write_parts(source, problem, placement, Path(folder), only=own_device)
+        manifest = write_parts(source, problem, placement, Path(folder), only=own_rank(backend))
         parts = [
             _Part(Path(folder, p["file"]), cluster.index(p["device"]), p["inputs"], p["outputs"])
             for p in manifest["parts"]

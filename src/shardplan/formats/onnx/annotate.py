@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from shardplan.formats.files import format_json, staged
+from shardplan.formats.files import dump_json, staged
 from shardplan.formats.onnx.bindings import cache_bindings
 from shardplan.formats.onnx.model import OnnxModel, needs, save_model
 from shardplan.model.cluster import Cluster
@@ -39,8 +39,7 @@ def write_annotated(
         save_model(model.ir, scratch / path.name)
         for suffix, document in ((".session.json", settings), (CACHE_SUFFIX, cache)):
             if document:
-                file = (scratch / path.name).with_suffix(suffix)
-                file.write_text(format_json(document) + "\n", encoding="utf-8")
+                dump_json((scratch / path.name).with_suffix(suffix), document)
     return settings, cache
 
 

@@ -217,6 +217,11 @@ def needs(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None] + captures(node)
 
 
+def model_file(output: Path) -> Path:
+    """Where one model is exported: an output that is not named .onnx is a folder."""
+    return output if output.suffix.lower() == ".onnx" else output / "model.onnx"
+
+
 def save_model(model: ir.Model, path: Path) -> None:
     """Saves a model, with a data file beside it if its weights are external or large."""
     replace_in_attributes(model, lambda tensor: ir.tensor(tensor.numpy().copy(), name=tensor.name))

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from shardplan.formats.files import format_json, staged
+from shardplan.formats.files import dump_json, staged
 from shardplan.formats.onnx.bindings import cache_bindings
 from shardplan.formats.onnx.model import OnnxModel, needs, save_model
 from shardplan.formats.onnx.shapes import infer_shapes
@@ -60,7 +60,7 @@ def write_parts(
             "parts": parts,
             **({"cache": cache} if cache else {}),
         }
-        (scratch / MANIFEST).write_text(format_json(manifest) + "\n", encoding="utf-8")
+        dump_json(scratch / MANIFEST, manifest)
     return manifest
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardplan.formats.files import format_json, staged
+from shardplan.formats.files import dump_json, staged
 from shardplan.formats.onnx.fragments import Fragments, Local, as_compute
 from shardplan.formats.onnx.model import OnnxModel, save_model
 from shardplan.formats.onnx.parts import MANIFEST
@@ -69,7 +69,7 @@ def write_rank_parts(
                 if stage.exchange
             ],
         }
-        (scratch / MANIFEST).write_text(format_json(manifest) + "\n", encoding="utf-8")
+        dump_json(scratch / MANIFEST, manifest)
     return manifest
 
 
