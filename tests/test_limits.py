@@ -2,11 +2,14 @@
 
 import gzip
 import tracemalloc
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from shardplan import InputError, load_cluster
 from shardplan.formats import files
+from shardplan.formats.arrays import read_arrays
 from shardplan.formats.cluster import decode_cluster
 from tests.conftest import EXAMPLES
 
@@ -69,3 +72,10 @@ def test_values_that_parsers_give_up_on(cli, tmp_path, value, message):
         assert f"a.json: {message}" in cli(command, "a.json", status=2)
     assert f"a.toml: {message}" in cli("batch", "a.toml", "-o", "out", status=2)
     assert f"a.toml: {message}" in cli("collective", "--cluster", "a.toml", status=2)
+
+
+def test_arrays_that_unpack_beyond_the_free_memory(tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "in.npz", x=np.zeros(10**6, np.int8))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**5))
+    with pytest.raises(InputError, match=r"in\.npz: this takes about 1 MB of memory"):
+        read_arrays(tmp_path / "in.npz")

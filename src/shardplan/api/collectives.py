@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.formats.files import StrPath, check_output, reading, write_text
+from shardplan.formats.free_memory import require_memory
 from shardplan.formats.nccl_tests import Log, format_log, read_logs
 from shardplan.formats.quantities import parse_bytes
 from shardplan.model.cluster import Cluster, Link, uniform_cluster
@@ -19,7 +20,6 @@ from shardplan.runtime.backends import open_backend, owns_output
 from shardplan.runtime.mpi_environment import launched_size
 from shardplan.runtime.reductions import Operator, parse_dtype
 from shardplan.runtime.sweep import Trial
-from shardplan.runtime.usage import require_memory
 
 _BUFFERS_PER_RANK = 4
 """Input, output, expected output, and a bias or staging."""

@@ -14,6 +14,7 @@ from shardplan.api.kinds import Kind, Table, json_exporter
 from shardplan.api.plans import AnyResult
 from shardplan.formats import reshard_json
 from shardplan.formats.files import StrPath, read_json, reading
+from shardplan.formats.free_memory import require_memory
 from shardplan.formats.plan import source_at
 from shardplan.formats.quantities import parse_bytes
 from shardplan.formats.reshard_model import decode_model, is_model
@@ -34,7 +35,6 @@ from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.reshard_check import TOO_LARGE, checked_input, report, sample
 from shardplan.runtime.sharded import ShardedArray, apply_steps
-from shardplan.runtime.usage import require_memory
 from shardplan.solvers.driver import SolveOptions, solve
 from shardplan.solvers.reshard import many_planner
 from shardplan.solvers.reshard.planner import PLANNER

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardplan.api.kinds import Kind, Table, json_exporter
 from shardplan.formats import schedule_json
+from shardplan.formats.free_memory import require_memory
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.reshard.many_problem import ManyProblem
 from shardplan.model.reshard.many_schedule import Schedule, round_costs
@@ -17,7 +18,6 @@ from shardplan.runtime.backends import open_backend
 from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.runtime.reshard_check import TOO_LARGE, checked_input, report, sample
 from shardplan.runtime.sharded import ShardedArray, apply_schedule
-from shardplan.runtime.usage import require_memory
 from shardplan.solvers.reshard.many_planner import PLANNER
 
 ManyResult = Result[ManyProblem, Schedule]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.formats.files import StrPath, reading, staged
+from shardplan.formats.free_memory import require_memory
 from shardplan.model.errors import InputError
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -17,8 +18,12 @@ Arrays = Mapping[str, NDArray[Any]]
 def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     with reading(path), path.open("rb") as file:
         try:
+            unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            require_memory(unpacked, "give smaller arrays")
             return dict(np.lib.npyio.NpzFile(file))
-        except (zipfile.BadZipFile, ValueError) as error:
+        except InputError:
+            raise
+        except (zipfile.BadZipFile, ValueError, MemoryError) as error:
             raise InputError(f"not an .npz file of plain arrays: {error}") from error
 
 

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import psutil
 
-from shardplan.model.errors import InputError
-from shardplan.model.units import format_bytes
 from shardplan.runtime.reductions import Array
 
 
@@ -60,12 +57,3 @@ class Meter:
             weakref.finalize(owner, self._held.pop, id(owner), None)
         self._held[id(owner)] = max(array.nbytes, self._held.get(id(owner), 0))
         self.usage.peak_memory[0] = max(self.usage.peak_memory[0], sum(self._held.values()))
-
-
-def require_memory(size: int, advice: str) -> None:
-    """Refuses a job that would take more memory than this machine has free."""
-    if size > (available := psutil.virtual_memory().available):
-        raise InputError(
-            f"this takes about {format_bytes(size)} of memory, and "
-            f"{format_bytes(available)} is free; {advice}"
-        )
