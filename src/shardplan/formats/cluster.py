@@ -111,7 +111,7 @@ def write_cluster(cluster: Cluster, path: StrPath, protect: Collection[Path] = (
 
 
 def preset_cluster(text: str) -> Cluster:
-    devices = []
+    devices: list[dict[str, Any]] = []
     for term in text.lower().replace(" ", "").split("+"):
         match = re.fullmatch(r"(?:(\d{1,99})x(?=\d+x))?(?:(\d{1,99})x)?(.*)", term, re.DOTALL)
         hosts, count, preset = match.groups("1") if match else ("1", "1", term)
