@@ -1,5 +1,6 @@
 """The three planners answer the same mistake in the same way."""
 
+import json
 import shutil
 
 import pytest
@@ -88,3 +89,31 @@ def test_an_unknown_dim(cli, command, input):
 
 def test_an_output_that_the_system_refuses(cli):
     assert "too long" in cli("place", EXAMPLES / "problem.json", "-o", "x" * 999, status=1)
+
+
+@each_planner
+def test_content_in_place_of_a_file(command, tmp_path):
+    planner, path = getattr(shardplan, command), EXAMPLES / INPUTS[command]
+    shardplan.save(planner(json.loads(path.read_text()), method="greedy"), tmp_path / "plan.json")
+    assert shardplan.check(tmp_path / "plan.json").cost == planner(path, method="greedy").objective
+
+
+@pytest.mark.parametrize("call", ["assignment", "to_networkx", "transfers", "intermediates"])
+def test_a_call_on_another_planners_result(call):
+    result = shardplan.shard(EXAMPLES / "sharding.json", method="greedy")
+    with pytest.raises(shardplan.InputError, match="does not apply to a sharding plan"):
+        getattr(shardplan, call)(result)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: shardplan.place(EXAMPLES / "problem.json", colocate=["a", "b"]), "each group"),
+        (lambda: shardplan.load_cluster("t4+"), "expected presets"),
+        (lambda: shardplan.generate_graph(0), "at least one node"),
+        (lambda: shardplan.profile(EXAMPLES / "tiny_llama.onnx", "out", runs=0), "one run"),
+    ],
+)
+def test_slips_in_other_calls(call, message):
+    with pytest.raises(shardplan.InputError, match=message):
+        call()

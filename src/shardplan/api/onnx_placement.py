@@ -34,6 +34,8 @@ def profile(
 
     `threads` is ONNX Runtime's intra-op thread count, where 0 means one per core.
     """
+    if runs < 1 or threads < 0:
+        raise InputError("a profile needs at least one run, and 0 or more threads")
     opened = OnnxModel(Path(model))
     opened.require_weights()
     given = given_arrays(inputs)

@@ -18,6 +18,7 @@ from shardplan.api.placement_inputs import (
     read_start,
 )
 from shardplan.api.placement_tables import generation_tables, placement_tables
+from shardplan.api.plans import require_problem
 from shardplan.formats import placement_benchmark, placement_json, placement_networkx
 from shardplan.formats.files import StrPath, is_onnx
 from shardplan.formats.onnx.stats import parse_budget
@@ -32,7 +33,7 @@ from shardplan.solvers.placement.planner import PLANNER
 
 
 def place(
-    input: StrPath | PlacementProblem | nx.DiGraph,
+    input: StrPath | Mapping[str, Any] | PlacementProblem | nx.DiGraph,
     *,
     cluster: ClusterLike | None = None,
     memory: int | str | None = None,
@@ -57,7 +58,7 @@ def place(
     Parameters
     ----------
     input
-        An ONNX model, a problem or benchmark JSON, a networkx graph or a problem.
+        An ONNX model, a problem or benchmark JSON or its content, a networkx graph or a problem.
     cluster
         Presets such as "t4+cpu", a TOML file or a `Cluster`. It replaces the input's own.
     memory
@@ -86,11 +87,13 @@ def place(
         A split, a plan file, or device names by node name. It becomes the baseline and warm
         start "start", and `method="start"` only scores it.
     """
-    path = None if isinstance(input, PlacementProblem | nx.Graph) else Path(input)
+    path = None if isinstance(input, Mapping | PlacementProblem | nx.Graph) else Path(input)
     source = source_at(path) if path else None
     if isinstance(memory, str) and "," in memory:
         memory, budget_stats = parse_budget(memory, path or Path())
         stats = stats or budget_stats
+    if any(isinstance(group, str) for group in colocate):
+        raise InputError("colocate takes a list of patterns for each group: [['a', 'b*']]")
     devices = None if cluster is None else load_cluster(cluster)
     goal = None if objective is None else parse_objective(objective)
     model = None
@@ -133,6 +136,7 @@ def place(
 
 def assignment(result: PlacementResult) -> dict[str, str]:
     """A placement as device name by node name. It is empty if there is no plan."""
+    require_problem(result, PlacementProblem)
     return placement_json.encode_placement(result.problem, result.plan) if result.plan else {}
 
 
@@ -145,9 +149,10 @@ def from_networkx(graph: nx.DiGraph, cluster: ClusterLike | None = None) -> Plac
 
 def to_networkx(placed: PlacementProblem | PlacementResult) -> nx.MultiDiGraph:
     """A problem as a graph. The nodes of a result's graph also have a `device`."""
-    graph = placement_networkx.to_networkx(placed.problem if isinstance(placed, Result) else placed)
-    if isinstance(placed, Result):
-        nx.set_node_attributes(graph, assignment(placed), "device")
+    if not isinstance(placed, Result):
+        return placement_networkx.to_networkx(placed)
+    homes, graph = assignment(placed), placement_networkx.to_networkx(placed.problem)
+    nx.set_node_attributes(graph, homes, "device")
     return graph
 
 

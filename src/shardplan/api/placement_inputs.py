@@ -8,7 +8,7 @@ import networkx as nx
 
 from shardplan.formats import placement_benchmark, placement_json, placement_networkx
 from shardplan.formats import plan as plan_file
-from shardplan.formats.files import StrPath, read_json, reading
+from shardplan.formats.files import StrPath, content_of, read_json, reading
 from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
@@ -27,15 +27,14 @@ def parse_objective(name: str) -> Objective:
 def read_problem(
     input: Any, cluster: Cluster | None, objective: Objective | None
 ) -> PlacementProblem:
-    """A problem from a problem, a networkx graph or the path of a JSON file."""
+    """A problem from a problem, a networkx graph, a JSON file or its content."""
     if isinstance(input, PlacementProblem):
         if cluster is None:
             return input
         return placement_json.decode_problem(placement_json.encode_problem(input), cluster)
     if isinstance(input, nx.Graph):
         return placement_networkx.from_networkx(input, cluster)
-    with reading(input):
-        document = read_json(input)
+    with content_of(input) as document:
         if placement_benchmark.is_instance(document):
             return placement_benchmark.decode_instance(document, objective, cluster)
         return placement_json.decode_problem(document, cluster)

@@ -133,6 +133,11 @@ def with_plan(plan: AnyResult | StrPath) -> AnyResult:
     return result
 
 
+def require_problem(result: AnyResult, *types: type) -> None:
+    if not isinstance(result.problem, types):
+        raise InputError(f"this call does not apply to a {result.planner} plan")
+
+
 def _feasible(plan: AnyResult | StrPath) -> AnyResult:
     result = with_plan(plan)
     evaluation = kind_of(result.planner).planner.evaluate(result.problem, result.plan)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,7 +12,7 @@ from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.api.kinds import Kind, Table, json_exporter
 from shardplan.api.plans import AnyResult
 from shardplan.formats import reshard_json
-from shardplan.formats.files import StrPath, read_json, reading
+from shardplan.formats.files import StrPath, content_of
 from shardplan.formats.free_memory import require_memory
 from shardplan.formats.plan import source_at
 from shardplan.formats.quantities import parse_bytes
@@ -80,8 +79,7 @@ def reshard(
     path = None if isinstance(input, Mapping | ReshardProblem | ManyProblem) else Path(input)
     source = source_at(path, dims) if path else None
     devices = None if cluster is None else load_cluster(cluster)
-    with reading(path) if path else nullcontext():
-        problem, notes = _decode(read_json(path) if path else input, path, devices, dims or {})
+    problem, notes = _read(input, path.parent if path else Path(), devices, dims or {})
     devices = load_cluster(devices or problem.cluster, memory=memory, headroom=headroom)
     if len(devices) > MAX_RANKS:
         raise InputError(f"a reshard may have {MAX_RANKS:,} devices, not {len(devices):,}")
@@ -103,14 +101,15 @@ def reshard(
     return replace(result, source=source, notes=(*notes, *result.notes))
 
 
-def _decode(
-    content: Any, path: Path | None, cluster: Cluster | None, dims: Mapping[str, int]
+def _read(
+    input: Any, folder: Path, cluster: Cluster | None, dims: Mapping[str, int]
 ) -> tuple[ReshardProblem | ManyProblem, list[str]]:
-    if isinstance(content, ReshardProblem | ManyProblem):
-        return content, []
-    if is_model(content):
-        return decode_model(content, path.parent if path else Path(), cluster, dims)
-    return reshard_json.decode_problem(content, cluster, dims), []
+    if isinstance(input, ReshardProblem | ManyProblem):
+        return input, []
+    with content_of(input) as document:
+        if is_model(document):
+            return decode_model(document, folder, cluster, dims)
+        return reshard_json.decode_problem(document, cluster, dims), []
 
 
 def _given(**values: Any) -> dict[str, Any]:

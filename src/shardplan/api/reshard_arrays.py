@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from shardplan.api.plans import AnyResult, with_plan
+from shardplan.api.plans import AnyResult, require_problem, with_plan
 from shardplan.api.reshard import reshard
 from shardplan.formats import reshard_json, schedule_json
 from shardplan.formats.files import StrPath
@@ -129,8 +129,7 @@ def _nominal_shape(source: Layout, target: Layout) -> Shape:
 
 def _usable(plan: AnyResult | StrPath, *kinds: type) -> AnyResult:
     result = with_plan(plan)
-    if not isinstance(result.problem, kinds):
-        raise InputError(f"this call does not apply to a {result.planner} plan")
+    require_problem(result, *kinds)
     for violation in result.evaluation.violations if result.evaluation else ():
         raise ShardplanError(f"the plan is infeasible: {violation}")
     return result

@@ -27,7 +27,7 @@ _EMBEDDED_ENTRIES = 100_000
 
 
 def shard(
-    input: StrPath | ShardingProblem,
+    input: StrPath | Mapping[str, Any] | ShardingProblem,
     *,
     cluster: ClusterLike | None = None,
     memory: int | str | None = None,
@@ -42,7 +42,7 @@ def shard(
     Parameters
     ----------
     input
-        An ONNX model, an IOPDDL JSON (gzipped or not) or a problem.
+        An ONNX model, an IOPDDL JSON (gzipped or not) or its content, or a problem.
     memory
         Each device's capacity. It replaces a problem's own limit.
     cluster, headroom, dims
@@ -52,7 +52,7 @@ def shard(
     rules
         Sharding rules by operator type, which add to the built-in ones or replace them.
     """
-    if not isinstance(input, ShardingProblem) and is_onnx(Path(input)):
+    if not isinstance(input, Mapping | ShardingProblem) and is_onnx(Path(input)):
         from shardplan.api.model_sharding import shard_model  # It imports ONNX Runtime.
 
         source = source_at(Path(input), dims)
@@ -66,7 +66,7 @@ def shard(
 
 
 def shard_problem(
-    input: StrPath | ShardingProblem,
+    input: StrPath | Mapping[str, Any] | ShardingProblem,
     *,
     memory: int | str | None = None,
     **options: Unpack[SolveOptions],
@@ -75,6 +75,8 @@ def shard_problem(
     limit = None if memory is None else parse_bytes(memory)
     if isinstance(input, ShardingProblem):
         source, problem = None, replace(input, in_file=False)
+    elif isinstance(input, Mapping):
+        source, problem = None, iopddl.decode_problem(dict(input))
     else:
         path = Path(input)
         source, problem = source_at(path), read_problem(path)

@@ -5,6 +5,8 @@ import random
 
 import networkx as nx
 
+from shardplan.model.errors import InputError
+
 _MEAN_SECONDS = 1e-3
 _MEAN_WEIGHT_BYTES = 100e6
 _CPU_SLOWDOWN = (4, 16)
@@ -22,6 +24,8 @@ def generate_graph(
         The ratio of communication to compute: the mean time to send a node's output at
         `bandwidth` bytes per second, over the mean time to run a node on an accelerator.
     """
+    if nodes < 1 or not 0 <= ccr * bandwidth < math.inf:
+        raise InputError("a graph needs at least one node, and a ccr and bandwidth of 0 or more")
     rng = random.Random(seed)
     times = _around(_MEAN_SECONDS, nodes, rng)
     weights = _around(_MEAN_WEIGHT_BYTES, nodes, rng)

@@ -115,6 +115,8 @@ def preset_cluster(text: str) -> Cluster:
     for term in text.lower().replace(" ", "").split("+"):
         match = re.fullmatch(r"(?:(\d{1,99})x(?=\d+x))?(?:(\d{1,99})x)?(.*)", term, re.DOTALL)
         hosts, count, preset = match.groups("1") if match else ("1", "1", term)
+        if not preset:
+            raise InputError(f"expected presets such as t4+cpu or 4xh100, not {text!r}")
         _check_size(int(hosts) * int(count))
         _check_size(int(hosts) + len(devices))
         devices += [

@@ -7,7 +7,7 @@ import os
 import tempfile
 import tomllib
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,16 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     return json.loads(read_bytes(path), object_pairs_hook=_without_repeats)
+
+
+@contextmanager
+def content_of(input: StrPath | Mapping[str, Any]) -> Iterator[Any]:
+    """A JSON file's content, with errors that name the file; or content that is given directly."""
+    if isinstance(input, Mapping):
+        yield dict(input)
+    else:
+        with reading(Path(input)):
+            yield read_json(Path(input))
 
 
 def read_toml(path: Path) -> dict[str, Any]:
