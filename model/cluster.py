@@ -120,7 +120,8 @@ class Cluster:
         name, count = Counter(self.names).most_common(1)[0]
         if count > 1:
             raise InputError(f"{count} devices are named {name!r}")
-        for name in [*self.pins.values(), *(end for pair in self.links for end in pair)]:
+        ends = (end for pair in self.links for end in pair)
+        for name in dict.fromkeys([*self.pins.values(), *ends]):
             self.index(name)
         if len({(fit.collective, fit.ranks, fit.hosts) for fit in self.fits}) < len(self.fits):
             raise InputError("two fits are for the same collective, ranks and hosts")

@@ -35,8 +35,8 @@ class Limits:
     def __post_init__(self) -> None:
         if not 0 <= self.time_limit < math.inf:
             raise InputError(f"the time limit must be a number of seconds, not {self.time_limit}")
-        if self.workers < 1:
-            raise InputError(f"workers must be at least 1, not {self.workers}")
+        if not 1 <= self.workers <= 1024:
+            raise InputError(f"workers must lie between 1 and 1024, not {self.workers}")
         if not 0 <= self.seed < 2**31:
             raise InputError(f"the seed must lie between 0 and 2147483647, not {self.seed}")
 

@@ -1,5 +1,6 @@
 """Runs a search in a child process, so that an abort in native code loses nothing."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -20,7 +21,13 @@ def run_in_child(search: Search[ProblemT, PlanT], strategy: Strategy[ProblemT, P
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_work, args=(search, strategy, sender))
-    child.start()
+    # The child must not collect inherited garbage: freeing an ONNX Runtime session, say, would
+    # wait for ever on threads that the fork left behind.
+    gc.freeze()
+    try:
+        child.start()
+    finally:
+        gc.unfreeze()
     sender.close()
     try:
         while search.status is not Status.OPTIMAL and search.remaining:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, Unpack
 
-from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.errors import InputError, some_of, unknown_name
 from shardplan.model.result import Evaluation, Limits, PlanT, ProblemT, Progress, Result, Status
 from shardplan.solvers.child import Strategy, run_in_child
 from shardplan.solvers.search import Constraint, Search
@@ -94,6 +94,9 @@ def solve(
     heuristics, strategy = _methods(planner, options)
     constraints, on_progress = options.get("constraints", ()), options.get("on_progress")
     search = Search(problem, planner.evaluate, limits, constraints, on_progress)
+    if constraints:
+        names = some_of(dict.fromkeys(rule.name for rule in constraints))
+        search.note(f"the status and the bound refer to plans that keep {names}")
     baselines: dict[str, float | None] = {}
     plans: dict[str, PlanT] = {}
     interrupted = False

@@ -1,5 +1,6 @@
 """The rules that every planner gets from the driver, shown on placement."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -63,6 +64,34 @@ def test_ctrl_c_saves_the_best_plan_so_far(tmp_path):
         assert b"Traceback" not in process.stderr.read()
     saved = shardplan.load(tmp_path / "plan.json")
     assert (process.returncode, saved.interrupted, saved.status) == (0, True, Status.FEASIBLE)
+
+
+def test_the_solver_never_frees_its_parents_garbage(solved):
+    parent = os.getpid()
+
+    class Session:
+        def __del__(self):
+            if os.getpid() != parent:
+                os._exit(3)  # A real session would hang here, joining threads that are gone.
+
+    def strategy(search):
+        gc.collect()
+        search.offer(solved.plan, "alive")
+
+    gc.disable()
+    try:
+        garbage = Session()
+        garbage.cycle = garbage
+        del garbage
+        assert solve_with(strategy, solved.problem).method == "alive"
+    finally:
+        gc.enable()
+
+
+def test_a_saved_plan_says_that_its_bound_is_for_added_constraints(solved, tmp_path):
+    rule = Constraint(lambda problem, plan: plan[0] == 2, name="embed on the CPU")
+    shardplan.save(shardplan.place(solved.problem, constraints=[rule]), tmp_path / "plan.json")
+    assert "embed on the CPU" in shardplan.load(tmp_path / "plan.json").notes[0]
 
 
 def test_solver_that_ignores_the_limit_is_stopped(solved):

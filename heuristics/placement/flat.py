@@ -74,8 +74,8 @@ def flatten(problem: PlacementProblem) -> FlatGraph:
     times = np.zeros((len(problem.groups), problem.num_devices))
     own = np.where(candidates(problem), problem.weighted_times, np.inf)
     np.add.at(times, group_of, own + _io_times(problem, latencies, paces))
-    held = np.bincount(group_of, np.max([work.held for work in problem.workloads], axis=0))
-    live = np.zeros(len(problem.groups))
+    held, live = np.zeros(len(problem.groups)), np.zeros(len(problem.groups))
+    np.add.at(held, group_of, np.max([work.held for work in problem.workloads], axis=0))
     np.maximum.at(live, group_of, _live_bytes(problem))
     nets = _merged_tensors(problem)
     for pins in [pins for pins in nets if len(pins) == 1]:

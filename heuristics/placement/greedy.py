@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from shardplan.heuristics.placement.order import device_orders, pipeline_blocks
+from shardplan.heuristics.placement.order import device_orders, even_load, pipeline_blocks
 from shardplan.heuristics.placement.packing import DeviceMemory
 from shardplan.model.placement.evaluate import cheapest
 from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
@@ -74,16 +74,10 @@ def _fillings(problem: PlacementProblem, order: list[int]) -> Iterator[Placement
     """Pipelines along `order`: one with full stages and, for throughput, one with even ones."""
     blocks = pipeline_blocks(problem)
     balances = problem.objective is Objective.THROUGHPUT
-    if balances and (even := _fill(problem, blocks, order, _even_load(problem))):
+    if balances and (even := _fill(problem, blocks, order, even_load(problem))):
         yield even
     elif full := _fill(problem, blocks, order, math.inf):
         yield full
-
-
-def _even_load(problem: PlacementProblem) -> float:
-    """The compute time per stage if every device got work in proportion to its speed."""
-    totals = problem.weighted_times.sum(axis=0, where=problem.allowed)
-    return float(1 / (1 / totals).sum()) if totals.all() else math.inf
 
 
 def _fill(

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from shardplan.heuristics.placement.order import pipeline_blocks
+from shardplan.heuristics.placement.order import even_load, pipeline_blocks
 from shardplan.heuristics.placement.packing import DeviceMemory
 from shardplan.model.placement.problem import Floats, Objective, Placement, PlacementProblem
 from shardplan.model.placement.timing import transfer_time
@@ -30,6 +30,11 @@ def heft(problem: PlacementProblem, limits: Limits) -> Placement | None:
         return None
     memories = [DeviceMemory(problem, capacity) for capacity in problem.capacities]
     in_order = problem.contiguous or problem.runs_visits
+    devices, level = list(range(problem.num_devices)), 0.0
+    if problem.contiguous and problem.objective is Objective.THROUGHPUT:
+        # No task can go back, so fill each stage first, and leave the remainder to a fast one.
+        devices.sort(key=lambda device: not problem.cluster.devices[device].is_cpu)
+        level = even_load(problem)
     free = [0.0] * problem.num_devices
     homes: dict[int, int] = {}
     finishes: dict[int, float] = {}
@@ -39,8 +44,8 @@ def heft(problem: PlacementProblem, limits: Limits) -> Placement | None:
         for _, source in inputs[task] if in_order else ():
             floor = max(floor, lowest[source])
         ends = {}
-        for device, time in enumerate(times[task].tolist()):
-            if time < math.inf and (device >= floor or device in problem.pools):
+        for stage, (device, time) in enumerate(zip(devices, times[task, devices], strict=True)):
+            if time < math.inf and (stage >= floor or device in problem.pools):
                 fetches = [
                     (finishes[source], transfer_time(problem, tensor, homes[source], device))
                     for tensor, source in inputs[task]
@@ -50,14 +55,15 @@ def heft(problem: PlacementProblem, limits: Limits) -> Placement | None:
                 else:
                     start = max([free[device], *map(sum, fetches)])
                 ends[device] = start + time
-        roomy = (d for d in sorted(ends, key=ends.__getitem__) if memories[d].try_add(tasks[task]))
+        ranked = sorted(ends, key=lambda device: max(ends[device], level))
+        roomy = (d for d in ranked if memories[d].try_add(tasks[task]))
         if (home := next(roomy, None)) is None:
             return None
         homes[task], finishes[task] = home, ends[home]
         if home in problem.pools:
             lowest[task] = floor + any(homes[s] not in problem.pools for _, s in inputs[task])
         else:
-            free[home], lowest[task] = ends[home], home
+            free[home], lowest[task] = ends[home], devices.index(home)
     return tuple(homes[task_of[node]] for node in range(problem.num_nodes))
 
 

@@ -1,7 +1,7 @@
 """Compiled bookkeeping for a placement that changes one group at a time."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 import numpy as np
@@ -14,7 +14,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 def entry(function: Function, **options: bool) -> Function:
     """Compiles a function that allocates nothing, and so need not count references."""
-    return cast(Function, numba.njit(cache=True, nogil=True, _nrt=False, **options)(function))
+    settings: dict[str, Any] = {"cache": True, "nogil": True, "_nrt": False, **options}
+    return cast(Function, numba.njit(**settings)(function))
 
 
 def kernel(function: Function) -> Function:

@@ -38,6 +38,12 @@ def device_orders(problem: PlacementProblem) -> list[list[int]]:
     return list(distinct.values())[::-1]
 
 
+def even_load(problem: PlacementProblem) -> float:
+    """The compute time per stage if every device got work in proportion to its speed."""
+    totals = problem.weighted_times.sum(axis=0, where=problem.allowed)
+    return float(1 / (1 / totals).sum()) if totals.all() else math.inf
+
+
 class BlockGraph:
     """The order among blocks: sets of groups that a cut through a topological order keeps whole.
 

@@ -58,7 +58,8 @@ class Segments:
 
     def _sums(self, by_group: Floats) -> Floats:
         before = np.bincount(self._bucket_of + 1, by_group, self.size).cumsum()
-        return before - before[:, None]
+        sums: Floats = before - before[:, None]
+        return sums
 
     def _peaks(self) -> Floats | float:
         if not self.graph.live.any():

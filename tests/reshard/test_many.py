@@ -165,7 +165,8 @@ def test_a_constraint_holds_an_array_back():
         post=lambda model, starts: model.add(starts["a", 0] + starts["x", 1] == 0),
     )
     result = swap("ax", constraints=[late])
-    assert (result.status, result.plan.waves) == (Status.OPTIMAL, (1, 0))
+    assert result.status is Status.OPTIMAL
+    assert result.plan.waves[0] > result.plan.waves[1]  # Empty waves between them cost nothing.
 
 
 def test_a_narrowing_cast_is_priced_at_the_dtype_sent_and_a_widening_one_is_not():
