@@ -17,6 +17,9 @@ from shardplan.solvers.search import Search
 
 BACKENDS: dict[str, Backend] = {"cpsat": solve_cpsat, "mip": solve_mip}
 
+_SHORTEST_TURN = 6.0
+"""Seconds. A case that is stopped starts afresh, so shorter turns would all go on presolve."""
+
 
 class Formulation(Protocol[PlanT]):
     """A model of a problem, hinted with the search's best plan.
@@ -81,7 +84,8 @@ def solve_by_cases(
         formulation = cases[case](search)
         for plan in cuts:
             formulation.cut_off(plan)
-        seconds = (deadline - monotonic()) * 2 / (len(waiting) + 2)
+        left = deadline - monotonic()
+        seconds = min(left, max(_SHORTEST_TURN, left * 2 / (len(waiting) + 2)))
         on_bound = partial(prove, case, formulation.unit)
         outcome = find_plans(
             search, formulation, method, seconds, workers=workers, on_bound=on_bound
