@@ -5,6 +5,7 @@ from scipy.sparse import coo_array
 
 from shardplan.heuristics.placement.flat import FlatGraph, flatten, node_homes
 from shardplan.model.errors import InputError
+from shardplan.model.placement.bounds import relative_speeds
 from shardplan.model.placement.evaluate import cheapest
 from shardplan.model.placement.problem import Floats, Ints, Placement, PlacementProblem
 from shardplan.model.result import Limits
@@ -18,14 +19,12 @@ def metis(problem: PlacementProblem, limits: Limits) -> Placement | None:
     """
     graph = flatten(problem)
     usable, fastest = np.isfinite(graph.times), graph.times.min(axis=1)
-    slowness = np.where(usable, graph.times, 0).sum(axis=0) + 1e-30
-    speeds = (usable * fastest[:, None]).sum(axis=0) / slowness
     limited = graph.rooms[np.isfinite(graph.rooms)]
     rooms = np.where(
         np.isfinite(graph.rooms), graph.rooms, max(0, graph.held.sum() - 0.9 * limited.sum())
     )
     plans = []
-    for weights, shares in ((fastest, speeds), (graph.held, rooms)):
+    for weights, shares in ((fastest, relative_speeds(graph.times)), (graph.held, rooms)):
         devices = np.flatnonzero(shares > 0) if shares.any() else np.arange(len(shares))
         homes = devices[_partition(graph, weights, shares[devices] + 1e-30, limits.seed)]
         homes = np.where(usable[np.arange(len(homes)), homes], homes, graph.times.argmin(axis=1))

@@ -43,6 +43,14 @@ def lower_bound(problem: PlacementProblem) -> float:
     )
 
 
+def relative_speeds(times: Floats) -> Floats:
+    """Per device, the best possible time for the nodes that it can run, over its own."""
+    usable = np.isfinite(times)
+    fastest = np.where(usable, times.min(axis=1, keepdims=True), 0).sum(axis=0)
+    speeds: Floats = fastest / np.maximum(times.sum(axis=0, where=usable), 1e-300)
+    return speeds
+
+
 def _compute_bound(problem: PlacementProblem, workload: Workload, times: Floats) -> float:
     fastest = times.min(axis=1)
     if problem.objective is Objective.SERIAL:
@@ -55,9 +63,7 @@ def _compute_bound(problem: PlacementProblem, workload: Workload, times: Floats)
 
 def _average_load(times: Floats) -> float:
     """The largest load is at least any weighted mean of loads. Fast devices should weigh more."""
-    usable = np.isfinite(times)
-    fastest = np.where(usable, times.min(axis=1, keepdims=True), 0).sum(axis=0)
-    speeds = np.maximum(fastest / np.maximum(times.sum(axis=0, where=usable), 1e-300), 1e-9)
+    speeds = np.maximum(relative_speeds(times), 1e-9)
     return max(
         math.fsum((times * weights / weights.sum()).min(axis=1))
         for weights in (speeds, np.ones_like(speeds))
