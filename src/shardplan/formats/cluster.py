@@ -12,7 +12,6 @@ from typing import Annotated, Any, Self
 
 import tomli_w
 from pydantic import (
-    BeforeValidator,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -22,7 +21,7 @@ from pydantic import (
 
 from shardplan.formats.files import StrPath, read_toml, reading, write_text
 from shardplan.formats.quantities import Bytes, Headroom, Rate, Seconds, parse_bytes
-from shardplan.formats.schema import Schema, validate, without_empty
+from shardplan.formats.schema import Schema, member_of, validate, without_empty
 from shardplan.model.cluster import CPU, Cluster, Device, Link
 from shardplan.model.collectives import Collective
 from shardplan.model.errors import InputError, unknown_name
@@ -69,7 +68,7 @@ class DeviceSchema(Schema):
 
 
 class FitSchema(Schema):
-    collective: Annotated[Collective, BeforeValidator(Collective)]
+    collective: Annotated[Collective, member_of(Collective)]
     ranks: PositiveInt
     hosts: PositiveInt = 1
     times: dict[str, Seconds]

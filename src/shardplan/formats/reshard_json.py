@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, RootModel
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
-from shardplan.formats.schema import Schema, validate, without_empty
+from shardplan.formats.schema import Schema, member_of, validate, without_empty
 from shardplan.formats.shardings import LayoutSchema, as_layout, encode_layout, parse_shape
 from shardplan.model.cluster import Cluster, uniform_cluster
 from shardplan.model.errors import InputError, located, unknown_name
@@ -53,7 +53,7 @@ class ProblemSchema(Schema):
     source: Any
     target: Any
     cluster: ClusterSchema | None = None
-    objective: Annotated[Objective, BeforeValidator(Objective)] = Objective.TIME
+    objective: Annotated[Objective, member_of(Objective)] = Objective.TIME
     collectives_only: bool = False
 
 

@@ -1,8 +1,9 @@
 """The keys of documents: validating them with one readable error, and leaving out defaults."""
 
+from enum import Enum
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from shardplan.model.errors import InputError, unknown_name
 
@@ -49,6 +50,12 @@ def validate(schema: type[ModelT], document: Any) -> ModelT:
         else:
             cause = f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r:.60}"
         raise InputError(f"{place}: {cause}" if place else cause) from None
+
+
+def member_of(choices: type[Enum]) -> BeforeValidator:
+    """A validator that looks a member up as the enum itself does, with its spellings and errors."""
+    # Pydantic reads a validator's signature, and an enum class has none that suits every Python.
+    return BeforeValidator(lambda name: choices(name))
 
 
 def without_empty(**fields: Any) -> dict[str, Any]:
