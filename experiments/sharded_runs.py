@@ -13,8 +13,8 @@ import onnx
 import onnxruntime as ort
 
 import shardplan
+from shardplan.formats.onnx.dims import symbolic_dims
 from shardplan.formats.onnx.model import OnnxModel
-from shardplan.formats.onnx.shapes import symbolic_dims
 from shardplan.runtime.inputs import make_inputs
 
 MESHES = {"2": 2, "4": 4, "8": 8, "2x2": 4}

@@ -5,6 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+VIEW_OPERATORS = frozenset({"Transpose", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+"""Operators that only rearrange elements."""
+
+RANDOM_OPERATORS = frozenset(
+    """RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout
+    BiasDropout""".split()  # noqa: SIM905
+)
+"""Operators that may draw random numbers."""
+
 
 @dataclass(frozen=True)
 class Value:
@@ -20,6 +29,9 @@ class Value:
         For a weight, the name of the stored tensor that it is a view of; otherwise None.
     integers
         The elements of a small integer tensor that are known before the model runs.
+    divisible
+        Whether it can be cut into tiles. Strings, sequences and maps cannot, nor can a tensor
+        whose shape in a real run may differ from this one.
     """
 
     name: str
@@ -28,6 +40,7 @@ class Value:
     shape: tuple[int, ...]
     storage: str | None = None
     integers: tuple[int, ...] | None = None
+    divisible: bool = True
 
     @property
     def num_elements(self) -> int:
@@ -52,6 +65,8 @@ class Operator:
         The values that its subgraphs read from outside, and the weights stored inside them.
     bodies
         The operators of each subgraph, as far as their shapes are known.
+    trips
+        How often a body runs at most, or None if nothing limits that.
     folded
         Whether it only creates a weight or a view of one, and so never needs a device.
     in_place
@@ -66,6 +81,7 @@ class Operator:
     domain: str = ""
     captures: tuple[str, ...] = ()
     bodies: tuple["Graph", ...] = ()
+    trips: int | None = 1
     folded: bool = False
     in_place: bool = False
 

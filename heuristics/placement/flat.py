@@ -130,7 +130,7 @@ def _merged_tensors(problem: PlacementProblem) -> dict[tuple[int, ...], Floats]:
         if problem.transfers is Transfers.STAGED:
             figures[:, 0] += work.weight * work.copy_times
         else:
-            figures[:, 1] += work.weight
+            figures[:, 1] += work.weight * work.messages
             figures[:, 2] += work.weight * work.sizes
     figures[resident] = 0
     figures[resident, 3] = np.max([work.sizes for work in workloads], axis=0)[resident]
@@ -156,7 +156,8 @@ def _io_times(problem: PlacementProblem, latencies: Floats, paces: Floats) -> Fl
         node = tensor.readers[0] if is_input else tensor.producer if tensor.is_output else None
         if node is not None:
             for work in problem.workloads:
-                times[node] += work.weight * (latencies[io] + work.sizes[index] * paces[io])
+                latency = work.messages[index] * latencies[io]
+                times[node] += work.weight * (latency + work.sizes[index] * paces[io])
     return times
 
 

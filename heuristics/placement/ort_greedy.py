@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardplan.model.placement.build import estimated_charges
+from shardplan.model.placement.accounting import estimated_charges
 from shardplan.model.placement.problem import Memory, Placement, PlacementProblem
 from shardplan.model.result import Limits
 

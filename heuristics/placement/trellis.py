@@ -81,6 +81,7 @@ class _Builder:
         self._devices = np.arange(problem.num_devices)
         self._times = np.where(candidates(problem), problem.weighted_times, np.inf)
         self._sizes = np.array([work.sizes for work in problem.workloads]).T
+        self._messages = np.array([work.messages for work in problem.workloads]).T
         self._scratch = np.array([work.scratch for work in problem.workloads]).T
         self._weights = np.array([work.weight for work in problem.workloads])
         devices = range(problem.num_devices)
@@ -138,7 +139,8 @@ class _Builder:
     def _link_times(self, tensor: int) -> Floats:
         """Sources by targets, over all workloads."""
         weighted_size = self._sizes[tensor] @ self._weights
-        times: Floats = self._weights.sum() * self._latencies + weighted_size / self._bandwidths
+        messages = self._messages[tensor] @ self._weights
+        times: Floats = messages * self._latencies + weighted_size / self._bandwidths
         return times
 
     def _new_resident(self, states: Ints, node: int) -> Ints:

@@ -1,43 +1,50 @@
 """Turns an operator graph and a cluster into a placement problem."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from functools import cached_property
 
 import numpy as np
 
 from shardplan.model.cluster import Cluster
-from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.graph import Graph, Operator
-from shardplan.model.placement.problem import (
-    Floats,
-    Ints,
-    Memory,
-    Node,
-    PlacementProblem,
-    Tensor,
-    Workload,
-)
-from shardplan.model.work import Work, operator_work
+from shardplan.model.placement.problem import Ints, Node, PlacementProblem, Tensor, Workload
+from shardplan.model.work_rules import operator_work
 
 MeasuredTimes = Mapping[str, Mapping[str, float]]
 """Seconds by device kind, then by operator name."""
 
+_SMALL_WEIGHT = 64
+"""Weights of up to this many elements say nothing about where in a model their reader is."""
+
 
 @dataclass(frozen=True)
 class Case:
-    """A model under one set of shapes, with the name and weight of the workload that it becomes."""
+    """A model under one set of shapes, with the name and weight of the workload that it becomes.
+
+    Attributes
+    ----------
+    branch
+        For one branch of a merged decoder, the suffix of its names. The two branches have nodes
+        and activations of their own, but share their weights and caches.
+    """
 
     graph: Graph
     measured: MeasuredTimes = field(default_factory=dict)
     name: str = "default"
     weight: float = 1.0
+    branch: str = ""
 
-    @property
+    @cached_property
     def operators(self) -> list[Operator]:
         """Those that need a device."""
         return [operator for operator in self.graph.operators if not operator.folded]
+
+    def tensor_name(self, value: str) -> str:
+        """What the problem calls a value of the graph."""
+        return self.graph.values[value].storage or value + self.branch
 
 
 def from_cases(cases: Sequence[Case], cluster: Cluster) -> PlacementProblem:
@@ -46,145 +53,141 @@ def from_cases(cases: Sequence[Case], cluster: Cluster) -> PlacementProblem:
     A cache is memory that its writer holds, at its largest size in any case. All nodes that touch
     it share a device, so it is never sent.
     """
-    graph, operators = cases[0].graph, cases[0].operators
-    tensors = _tensors(graph, operators)
-    held = np.max([_cache_sizes(case) for case in cases], axis=0)
+    branches = list({case.branch: case for case in reversed(cases)}.values())[::-1]
+    operators = _interleaved(*branches) if len(branches) > 1 else branches[0].operators
+    index = {operator.name: position for position, operator in enumerate(operators)}
+    tensors = _tensors(branches, index)
+    held = _cache_bytes(cases, index)
+    weights = {v.name: v.num_bytes for c in branches for v in c.graph.values.values() if v.storage}
     return PlacementProblem(
         cluster,
         tuple(Node(operator.name, operator.op_type) for operator in operators),
         tensors,
-        tuple(_workload(case, cluster, tensors, held) for case in cases),
-        colocated=_cache_users(graph, operators),
+        tuple(_workload(case, cluster, index, tensors, held, weights) for case in cases),
+        colocated=_cache_users(branches, index),
         io_device=next((d for d, device in enumerate(cluster.devices) if device.is_cpu), None),
     )
 
 
-def with_accounting(problem: PlacementProblem, charges: Mapping[str, int]) -> PlacementProblem:
-    """Counts memory as a fixed charge per node that includes its weights, as ONNX Runtime does.
+def _interleaved(first: Case, second: Case) -> list[Operator]:
+    """Both branches in one order, in which the readers of a weight are neighbours.
 
-    A node without a charge gets ONNX Runtime's estimate, so that it never counts as zero.
+    A stretch of that order then holds the same layers of both, and so needs their weights once.
     """
-    workloads = []
-    kept = [index for index, tensor in enumerate(problem.tensors) if not tensor.resident]
-    for workload in problem.workloads:
-        estimates = zip(problem.nodes, estimated_charges(problem, workload), strict=True)
-        held = np.array([charges.get(node.name, estimate) for node, estimate in estimates])
-        held += workload.held
-        workloads.append(replace(workload, held=held, sizes=workload.sizes[kept]))
-    tensors = tuple(problem.tensors[index] for index in kept)
-    return replace(problem, tensors=tensors, workloads=tuple(workloads), memory=Memory.RESIDENT)
+    anchors = [_weight_readers(case) for case in (first, second)]
+    ours, theirs = ([weight for _, weight in own] for own in anchors)
+    operators: list[Operator] = []
+    done = [0, 0]
+    for block in SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks():
+        for step in range(block.size):
+            for side, case in enumerate((first, second)):
+                stop = anchors[side][block[side] + step][0] + 1
+                operators += case.operators[done[side] : stop]
+                done[side] = stop
+    return operators + first.operators[done[0] :] + second.operators[done[1] :]
 
 
-def estimated_charges(problem: PlacementProblem, workload: Workload) -> list[int]:
-    """ONNX Runtime's charge per node without statistics: 1.5 times its new weights and outputs."""
-    own = [0] * problem.num_nodes
-    for tensor, size in zip(problem.tensors, workload.sizes.tolist(), strict=True):
-        if tensor.producer is not None:
-            own[tensor.producer] += size
-        elif tensor.resident and tensor.readers:
-            own[tensor.readers[0]] += size
-    return [size + size // 2 for size in own]
+def _weight_readers(case: Case) -> list[tuple[int, str]]:
+    """The position of each operator that reads a sizeable weight, and that weight's name."""
+    return [
+        (position, value.storage)
+        for position, operator in enumerate(case.operators)
+        for value in map(case.graph.values.__getitem__, operator.reads)
+        if value.storage and value.num_elements > _SMALL_WEIGHT
+    ]
 
 
-def with_cluster_rules(problem: PlacementProblem) -> PlacementProblem:
-    """Builds the cluster's pins, colocations and unsupported operators into the problem."""
-    cluster = problem.cluster
-    barred = np.zeros((problem.num_nodes, problem.num_devices), dtype=bool)
-    for column, device in enumerate(cluster.devices):
-        barred[:, column] = [node.op_type in device.unsupported for node in problem.nodes]
-    for pattern, name in cluster.pins.items():
-        barred[_matching(problem, pattern)] |= np.arange(len(cluster)) != cluster.index(name)
-    together = tuple(
-        tuple(node for pattern in patterns for node in _matching(problem, pattern))
-        for patterns in cluster.colocate
-    )
-    return replace(
-        problem,
-        cluster=replace(cluster, pins={}, colocate=()),
-        colocated=problem.colocated + together,
-        workloads=tuple(
-            replace(work, times=np.where(barred, np.inf, work.times)) for work in problem.workloads
-        ),
-    )
-
-
-def _matching(problem: PlacementProblem, pattern: str) -> list[int]:
-    names = [node.name for node in problem.nodes]
-    if pattern in names:
-        return [names.index(pattern)]
-    if matches := [index for index, name in enumerate(names) if fnmatchcase(name, pattern)]:
-        return matches
-    raise InputError(unknown_name("node or node pattern", pattern, names))
-
-
-def _workload(case: Case, cluster: Cluster, tensors: Sequence[Tensor], held: Ints) -> Workload:
+def _workload(
+    case: Case,
+    cluster: Cluster,
+    index: Mapping[str, int],
+    tensors: Sequence[Tensor],
+    held: Ints,
+    weights: Mapping[str, int],
+) -> Workload:
+    """Times are measured where possible, and otherwise predicted. Other branches take none."""
     values, presents = case.graph.values, set(case.graph.caches.values())
+    rows = [index[operator.name] for operator in case.operators]
     works = [operator_work(operator, values) for operator in case.operators]
-    sizes = [0 if tensor.name in presents else values[tensor.name].num_bytes for tensor in tensors]
-    return Workload(
-        _times(case, works, cluster),
-        np.array(sizes, dtype=np.int64),
-        held,
-        np.array([work.scratch for work in works], dtype=np.int64),
-        name=case.name,
-        weight=case.weight,
-    )
-
-
-def _times(case: Case, works: list[Work], cluster: Cluster) -> Floats:
-    """Measured where possible, and otherwise predicted."""
-    operators = case.operators
-    times = np.empty((len(operators), len(cluster)))
+    times = np.zeros((len(index), len(cluster)))
     for column, device in enumerate(cluster.devices):
         known = case.measured.get(device.kind, {})
-        times[:, column] = [
+        times[rows, column] = [
             known[operator.name] if operator.name in known else work.time(device)
-            for operator, work in zip(operators, works, strict=True)
+            for operator, work in zip(case.operators, works, strict=True)
         ]
         if device.unsupported:
-            times[[bool(o.op_types & device.unsupported) for o in operators], column] = np.inf
-    return times
+            barred = (op for op in case.operators if op.op_types & device.unsupported)
+            times[[index[operator.name] for operator in barred], column] = np.inf
+    scratch = np.zeros(len(index), np.int64)
+    scratch[rows] = [work.scratch for work in works]
+    sizes = {
+        **weights,
+        **{
+            case.tensor_name(name): 0 if name in presents else value.num_bytes
+            for name, value in values.items()
+            if value.storage in (None, name)
+        },
+    }
+    return Workload(
+        times,
+        np.array([sizes.get(tensor.name, 0) for tensor in tensors], dtype=np.int64),
+        held,
+        scratch,
+        name=case.name,
+        weight=case.weight,
+        absent=frozenset(i for i, tensor in enumerate(tensors) if tensor.name not in sizes),
+    )
 
 
-def _tensors(graph: Graph, operators: list[Operator]) -> tuple[Tensor, ...]:
-    producers = {name: index for index, op in enumerate(operators) for name in op.writes}
+def _tensors(branches: Iterable[Case], index: Mapping[str, int]) -> tuple[Tensor, ...]:
+    producers: dict[str, int] = {}
     readers: dict[str, set[int]] = defaultdict(set)
-    for index, operator in enumerate(operators):
-        for name in operator.reads:
-            readers[graph.values[name].storage or name].add(index)
-    outputs = (set(graph.outputs) - set(graph.caches.values())) & producers.keys()
+    weights, outputs = set(), set()
+    for case in branches:
+        graph = case.graph
+        for operator in case.operators:
+            producers |= {case.tensor_name(name): index[operator.name] for name in operator.writes}
+            for name in operator.reads:
+                if name not in graph.caches:
+                    readers[case.tensor_name(name)].add(index[operator.name])
+        weights |= {value.storage for value in graph.values.values()}
+        outputs |= set(map(case.tensor_name, set(graph.outputs) - set(graph.caches.values())))
     return tuple(
         Tensor(
             name,
             producers.get(name),
             tuple(sorted(readers[name])),
-            resident=graph.values[name].storage is not None,
-            is_output=name in outputs,
+            resident=name in weights,
+            is_output=name in outputs and name in producers,
         )
         for name in dict.fromkeys([*producers, *readers])
-        if name not in graph.caches
     )
 
 
-def _cache_sizes(case: Case) -> list[int]:
-    """Bytes per node. The caller keeps the past until a run ends, so a copy doubles the cache."""
-    values, past_of = case.graph.values, {new: old for old, new in case.graph.caches.items()}
-    return [
-        sum(
-            values[name].num_bytes + (0 if operator.in_place else values[past_of[name]].num_bytes)
-            for name in operator.writes
-            if name in past_of
-        )
-        for operator in case.operators
-    ]
+def _cache_bytes(cases: Sequence[Case], index: Mapping[str, int]) -> Ints:
+    """Per node, the bytes of the caches that it is the first to write."""
+    held = np.zeros(len(index), np.int64)
+    writers = [{name: op for op in case.operators for name in op.writes} for case in cases]
+    for past, present in cases[0].graph.caches.items():
+        values = [case.graph.values for case in cases]
+        sizes = [(own[past].num_bytes, own[present].num_bytes) for own in values]
+        # The caller keeps the past until a run ends, so a copy doubles the cache. A merged decoder
+        # returns an empty present for the cache of its encoder, which it never copies.
+        is_copied = not any(old and not new for old, new in sizes)
+        is_copied &= not all(own[present].in_place for own in writers)
+        first = min(index[own[present].name] for own in writers)
+        held[first] += max(old + new if is_copied else max(old, new) for old, new in sizes)
+    return held
 
 
-def _cache_users(graph: Graph, operators: list[Operator]) -> tuple[tuple[int, ...], ...]:
+def _cache_users(branches: Iterable[Case], index: Mapping[str, int]) -> tuple[tuple[int, ...], ...]:
     """For each cache that several nodes touch, those nodes."""
-    cache_of = {name: past for past, present in graph.caches.items() for name in (past, present)}
     users: dict[str, set[int]] = defaultdict(set)
-    for index, operator in enumerate(operators):
-        for name in operator.reads + operator.writes:
-            if name in cache_of:
-                users[cache_of[name]].add(index)
+    for case in branches:
+        cache_of = {name: pair[0] for pair in case.graph.caches.items() for name in pair}
+        for operator in case.operators:
+            for name in operator.reads + operator.writes:
+                if name in cache_of:
+                    users[cache_of[name]].add(index[operator.name])
     return tuple(tuple(sorted(nodes)) for nodes in users.values() if len(nodes) > 1)

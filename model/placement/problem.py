@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
 
-from shardplan.model.cluster import Cluster
+from shardplan.model.cluster import Cluster, Link
 from shardplan.model.errors import InputError
 
 Placement = tuple[int, ...]
@@ -96,6 +96,8 @@ class Workload:
         Per tensor, for staged transfers.
     weight
         Its factor in the objective, above zero.
+    absent
+        The tensors that do not exist in it, and so are not sent: those of a branch not taken.
     """
 
     times: Floats
@@ -105,6 +107,7 @@ class Workload:
     copy_times: Floats = field(default_factory=lambda: np.zeros(0))
     name: str = "default"
     weight: float = 1.0
+    absent: frozenset[int] = frozenset()
 
     def __post_init__(self) -> None:
         longest = self.times.max(where=np.isfinite(self.times), initial=0)
@@ -113,6 +116,17 @@ class Workload:
         figures = (self.sizes, self.held, self.scratch)
         if sum(sizes.sum(dtype=np.float64) for sizes in figures) > MAX_TOTAL_BYTES:
             raise InputError("the sizes of a workload may add up to at most 4,096 PiB")
+
+    @cached_property
+    def messages(self) -> Ints:
+        """Per tensor, how often moving it pays a link's latency: once, or never if it is absent."""
+        messages = np.ones(len(self.sizes), np.int64)
+        messages[list(self.absent)] = 0
+        return messages
+
+    def send_time(self, tensor: int, link: Link) -> float:
+        """Predicted seconds for moving a tensor over a link."""
+        return 0.0 if tensor in self.absent else link.time(int(self.sizes[tensor]))
 
 
 @dataclass(frozen=True, eq=False)

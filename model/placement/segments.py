@@ -1,16 +1,24 @@
 """Groups a placement's nodes into pieces that can each run in one go."""
 
-from shardplan.model.placement.memory import nodes_by_device
+from collections.abc import Sequence
+
 from shardplan.model.placement.problem import Placement, PlacementProblem
 
 
-def segments(problem: PlacementProblem, placement: Placement) -> list[tuple[int, list[int]]]:
-    """(device, nodes) in run order. Each device keeps the stored order; a pipeline has one each."""
+def segments(
+    problem: PlacementProblem, placement: Placement, nodes: Sequence[int]
+) -> list[tuple[int, list[int]]]:
+    """(device, nodes) in run order. Each device keeps the stored order; a pipeline has one each.
+
+    `nodes` are those that run, in ascending order.
+    """
     feeders: list[list[int]] = [[] for _ in problem.nodes]
     for source, target in problem.edges:
         if placement[source] != placement[target]:
             feeders[target].append(source)
-    queues = nodes_by_device(problem, placement)
+    queues: list[list[int]] = [[] for _ in range(problem.num_devices)]
+    for node in nodes:
+        queues[placement[node]].append(node)
     done: set[int] = set()
 
     def ready(queue: list[int]) -> int:

@@ -63,7 +63,7 @@ def transfer_time(problem: PlacementProblem, tensor: int, source: int, target: i
         payers = sum(not problem.cluster.devices[end].is_cpu for end in (source, target))
         return float(payers * sum(w.weight * w.copy_times[tensor] for w in problem.workloads))
     link = problem.cluster.link(source, target)
-    return sum(work.weight * link.time(work.sizes[tensor]) for work in problem.workloads)
+    return sum(work.weight * work.send_time(tensor, link) for work in problem.workloads)
 
 
 def device_loads(problem: PlacementProblem, workload: Workload, placement: Placement) -> Floats:
@@ -72,7 +72,7 @@ def device_loads(problem: PlacementProblem, workload: Workload, placement: Place
     loads = np.bincount(placement, times, problem.num_devices).astype(np.float64)
     if problem.transfers is Transfers.DIRECT:
         for tensor, source, target in transfers(problem, placement):
-            loads[target] += problem.cluster.link(source, target).time(workload.sizes[tensor])
+            loads[target] += workload.send_time(tensor, problem.cluster.link(source, target))
     else:
         for device, time in _copy_times(problem, workload, placement).items():
             if not problem.cluster.devices[device].is_cpu:
@@ -90,7 +90,6 @@ def _run_nodes(problem: PlacementProblem, workload: Workload, placement: Placeme
     starts: list[float] = []
     finishes: list[float] = []
     free = [0.0] * problem.num_devices
-    sizes = workload.sizes.tolist()
 
     def arrival(tensor: int, target: int) -> float:
         producer = problem.tensors[tensor].producer
@@ -98,7 +97,7 @@ def _run_nodes(problem: PlacementProblem, workload: Workload, placement: Placeme
         if problem.tensors[tensor].resident or source is None:
             return 0.0
         ready = 0.0 if producer is None else finishes[producer]
-        return float(ready + problem.cluster.link(source, target).time(sizes[tensor]))
+        return ready + workload.send_time(tensor, problem.cluster.link(source, target))
 
     for node, device in enumerate(placement):
         starts.append(max([free[device], *(arrival(t, device) for t in problem.reads[node])]))

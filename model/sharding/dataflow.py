@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shardplan.model.graph import Graph, Operator, Value
-from shardplan.model.sharding.rules import REARRANGING, RULES, Rule, Site, rule_name
+from shardplan.model.graph import VIEW_OPERATORS, Graph, Operator, Value
+from shardplan.model.sharding.rules import RULES, Rule, Site, rule_name
 from shardplan.model.sharding.strategies import Task
 
 MAX_RANK = 12
@@ -97,8 +97,9 @@ class Dataflow:
 
     def _task(self, operator: Operator, rules: Mapping[str, Rule]) -> Task:
         site = Site(operator, self.graph.values, self.graph.opset)
-        ranks = (len(site.values[name].shape) for name in (*operator.reads, *operator.writes))
-        rule = rules.get(rule_name(operator)) if max(ranks, default=0) <= MAX_RANK else None
+        touched = (site.values[name] for name in (*operator.reads, *operator.writes))
+        can_split = all(value.divisible and len(value.shape) <= MAX_RANK for value in touched)
+        rule = rules.get(rule_name(operator)) if can_split else None
         return Task(operator, site.values, site.opset, rule(site) if callable(rule) else rule)
 
     def _is_known(self, name: str) -> bool:
@@ -133,7 +134,8 @@ class Dataflow:
             return self._is_known(value.name)
         is_captured = any(at >= len(self.tasks[task].operator.inputs) for task, at in readers)
         is_small = self._is_known(value.name) or value.num_elements <= 1
-        return is_small or value.bits < 8 or is_captured or value.name in self.graph.outputs
+        is_whole = value.bits < 8 or not value.divisible
+        return is_small or is_whole or is_captured or value.name in self.graph.outputs
 
     def _tensor(self, value: Value, writer: Port | None, readers: tuple[Port, ...]) -> Tensor:
         if value.storage:
@@ -163,7 +165,7 @@ class Dataflow:
             path += readers
             if name == "Add" and reader.output.shape == value.shape:
                 yield from path
-            if name not in REARRANGING:
+            if name not in VIEW_OPERATORS:
                 break
             value = reader.output
 
@@ -180,5 +182,6 @@ def _likeness(task: Task) -> Hashable:
         repr(operator.attributes),
         task.rule,
         task.pending,
-        tuple((value.dtype, value.shape, names.index(value.name)) for value in values),
+        () if task.rule else tuple(bool(value.storage) for value in values),  # Fallbacks ask.
+        tuple((value.dtype, value.bits, value.shape, names.index(value.name)) for value in values),
     )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,35 +12,10 @@ from shardplan.model.reshard.layout import Layout
 from shardplan.model.reshard.steps import Step, block_shape, traffic, with_inputs
 from shardplan.model.result import Evaluation
 from shardplan.model.sharding.dataflow import COMPUTE, STEPS_PER_TASK, Tensor, step
-from shardplan.model.sharding.model_problem import ModelPlan, ModelProblem
+from shardplan.model.sharding.model_problem import Forecast, ModelPlan, ModelProblem
 from shardplan.model.sharding.options import Options
-from shardplan.model.sharding.ragged import Ints
 from shardplan.model.sharding.tiling import PARTIAL, serves
 from shardplan.model.units import format_bytes
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """What a plan asks of each device.
-
-    Attributes
-    ----------
-    compute, communication
-        Seconds for each task, including the conversions before and after it.
-    stored
-        The bytes of weights and constants.
-    memory
-        The bytes in use at each of the dataflow's steps, including `stored`.
-    """
-
-    compute: list[float]
-    communication: list[float]
-    stored: int
-    memory: Ints
-
-    @property
-    def seconds(self) -> float:
-        return math.fsum(self.compute + self.communication)
 
 
 class Move(NamedTuple):
@@ -54,18 +28,25 @@ class Move(NamedTuple):
 
 
 def evaluate(problem: ModelProblem, plan: ModelPlan) -> Evaluation:
-    for fault in _faults(problem, plan):
+    if fault := next(_faults(problem, plan), None):
         return Evaluation(math.inf, (fault,))
-    predicted = forecast(problem, plan)
-    peak, violations = int(predicted.memory.max()), []
+    if problem.priced and problem.priced.plan == plan:
+        seconds, peak = problem.priced.seconds, problem.priced.peak
+    else:
+        predicted = forecast(problem, plan)
+        seconds, peak = predicted.seconds, int(predicted.memory.max())
+    violations = []
     if problem.capacity is not None and peak > problem.capacity:
         excess, capacity = format_bytes(peak - problem.capacity), format_bytes(problem.capacity)
         violations.append(f"each device needs {format_bytes(peak)}, {excess} above {capacity}")
     memory = dict.fromkeys(problem.cluster.names, peak)
-    return Evaluation(predicted.seconds, tuple(violations), memory)
+    return Evaluation(seconds, tuple(violations), memory)
 
 
 def forecast(problem: ModelProblem, plan: ModelPlan) -> Forecast:
+    """What the plan asks of each device: as its file recorded it, or else by the cost model."""
+    if problem.priced and problem.priced.forecast and problem.priced.plan == plan:
+        return problem.priced.forecast
     flow, options = problem.flow, problem.options[plan.mesh]
     compute, communication = [], [0.0] * len(flow.tasks)
     changes = [0] * (flow.num_steps + 1)

@@ -1,5 +1,6 @@
 """The problem of sharding a model, and its plans."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from shardplan.model.reshard.layout import Mesh
 from shardplan.model.reshard.steps import Step, Steps
 from shardplan.model.sharding.dataflow import Dataflow, Tensor
 from shardplan.model.sharding.options import Options
+from shardplan.model.sharding.ragged import Ints
 from shardplan.model.sharding.strategies import Strategy
 from shardplan.model.sharding.tiling import Tiling
 
@@ -21,11 +23,21 @@ AXES = ("x", "y")
 
 @dataclass(frozen=True, eq=False)
 class ModelProblem:
-    """A model, the devices that share it, and the meshes that they may form."""
+    """A model, the devices that share it, and the meshes that they may form.
+
+    Attributes
+    ----------
+    copies_views
+        Whether each arrangement of a tied weight is stored on its own. Version 1 plans share one.
+    priced
+        For a problem from a plan file, that plan and the figures that it was given.
+    """
 
     flow: Dataflow = field(repr=False)
     cluster: Cluster = field(repr=False)
     meshes: tuple[Mesh, ...]
+    copies_views: bool = True
+    priced: "Priced | None" = field(default=None, repr=False)
 
     @cached_property
     def capacity(self) -> int | None:
@@ -76,6 +88,39 @@ class ModelPlan:
         """A tensor's tiling while it is read."""
         conversion = self.conversions.get(tensor.value.name)
         return conversion.target if conversion else self.source(tensor, options)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a plan asks of each device.
+
+    Attributes
+    ----------
+    compute, communication
+        Seconds for each task, including the conversions before and after it.
+    stored
+        The bytes of weights and constants.
+    memory
+        The bytes in use at each of the dataflow's steps, including `stored`.
+    """
+
+    compute: list[float]
+    communication: list[float]
+    stored: int
+    memory: Ints
+
+    @property
+    def seconds(self) -> float:
+        return math.fsum(self.compute + self.communication)
+
+
+class Priced(NamedTuple):
+    """A stored plan with its seconds, its peak bytes, and their details if the file has them."""
+
+    plan: ModelPlan
+    seconds: float
+    peak: int
+    forecast: Forecast | None = None
 
 
 def mesh_devices(cluster: Cluster) -> Cluster:

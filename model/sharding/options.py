@@ -183,4 +183,5 @@ class Options:
 
 def anonymous(value: Value) -> Value:
     """What tensors have in common if converting them costs the same."""
-    return Value("", value.dtype, value.bits, value.shape, value.storage and "weight")
+    storage = value.storage and "weight"
+    return Value("", value.dtype, value.bits, value.shape, storage, divisible=value.divisible)

@@ -10,7 +10,7 @@ from shardplan.model.reshard.layout import Mesh
 from shardplan.model.sharding.rules import rule_name
 from shardplan.model.sharding.strategies import Strategy, Task
 from shardplan.model.sharding.tiling import PARTIAL, Tiling, count, tile_of, to_layout
-from shardplan.model.work import operator_work
+from shardplan.model.work_rules import operator_work
 
 
 class Piece:
@@ -116,8 +116,9 @@ def _conv(piece: Piece) -> Operator:
 
 
 def _attention(piece: Piece) -> Operator:
-    """Where the heads share the last dim, attributes say how many there are."""
-    parts = piece.task.output.shape[-1] // piece.output.shape[-1]
+    """Attributes may say how many heads there are, which must then be the tile's."""
+    axis = 1 if len(piece.output.shape) == 4 else -1
+    parts = piece.task.output.shape[axis] // piece.output.shape[axis]
     heads = {k: v // parts for k, v in piece.own.attributes.items() if k.endswith("_num_heads")}
     return replace(piece.own, attributes={**piece.own.attributes, **heads})
 

@@ -52,6 +52,12 @@ def _alike(site: Site, term: str) -> str:
     return "->".join(",".join([term] * len(side)) for side in (operator.inputs, operator.outputs))
 
 
+def _dropout(site: Site) -> str | None:
+    """In training, each tile would draw other random numbers than the whole tensor does."""
+    training = site.optional(2)
+    return _alike(site, "...") if training is None or training.integers == (0,) else None
+
+
 def _matmul(site: Site) -> str:
     rows = "m" if site.rank > 1 else ""
     columns = "n" if len(site.input(1).shape) > 1 else ""
@@ -171,10 +177,11 @@ def _reshape(site: Site) -> str | None:
 
 _FAMILIES: dict[str, Rule] = {
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
-    BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor Gelu Greater
+    BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater
     GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
     Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh
     Softplus Softsign Sqrt Sub Sum Tan Tanh Where Xor""": lambda site: _alike(site, "..."),
+    "Dropout": _dropout,
     "MatMul": _matmul,
     "Gemm": _gemm,
     "Einsum": _einsum,
@@ -200,6 +207,3 @@ _FAMILIES: dict[str, Rule] = {
     "Trilu": "...__->...__",
 }
 RULES: Mapping[str, Rule] = {op: rule for ops, rule in _FAMILIES.items() for op in ops.split()}
-
-REARRANGING = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity"})
-"""Operators that only move elements, so that a partial sum can pass through them."""

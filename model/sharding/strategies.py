@@ -8,10 +8,10 @@ from itertools import product
 from typing import NamedTuple
 
 from shardplan.model.errors import InputError
-from shardplan.model.graph import Value
+from shardplan.model.graph import VIEW_OPERATORS, Value
 from shardplan.model.reshard.layout import Mesh
 from shardplan.model.sharding.equation import Equation, Term, find
-from shardplan.model.sharding.rules import REARRANGING, Site
+from shardplan.model.sharding.rules import Site
 from shardplan.model.sharding.tiling import PARTIAL, WHOLE, Tiling, divides
 
 _LEFT_OUT = Value("", "bool", 8, ())
@@ -115,7 +115,7 @@ def _written(task: Task, roles: Sequence[str | int | None], term: Term) -> Itera
         if isinstance(role, str):
             yield PARTIAL if (dim := find(role, term)) is None else dim
         else:
-            yield PARTIAL if role is not None and task.operator.op_type in REARRANGING else WHOLE
+            yield PARTIAL if role is not None and task.operator.op_type in VIEW_OPERATORS else WHOLE
 
 
 def _in_mesh_order(roles: Sequence[str | int | None], term: Term) -> bool:

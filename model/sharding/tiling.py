@@ -29,7 +29,7 @@ def tilings(value: Value, mesh: Mesh) -> list[Tiling]:
 
 def divides(tiling: Tiling, value: Value, mesh: Mesh) -> bool:
     """Whether the tiles are equal, not empty, and made of whole bytes."""
-    if len(mesh) == 1 or value.bits < 8:
+    if len(mesh) == 1 or value.bits < 8 or not value.divisible:
         return tiling == replicated(mesh)
     sizes = ((value.shape[dim], count(tiling, dim, mesh)) for dim in tiling if dim >= 0)
     return all(size > 0 and size % parts == 0 for size, parts in sizes)

@@ -49,7 +49,7 @@ class Timing:
 
     def _link_ticks(self, index: int, source: int, target: int) -> int:
         link = self.problem.cluster.link(source, target)
-        return self._ticks(link.time(self.workload.sizes[index]))
+        return self._ticks(self.workload.send_time(index, link))
 
     def _duration(self, node: int) -> Expr:
         return weighted_sum(zip(self._times[node], self.on[node], strict=True))

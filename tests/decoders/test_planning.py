@@ -8,14 +8,14 @@ import pytest
 import shardplan
 from shardplan import InputError, Status
 from shardplan.formats.onnx.decoder import find_decoder
-from shardplan.formats.onnx.graph import to_graph
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.profile import read_profile
+from shardplan.formats.onnx.session import OrtSession
+from shardplan.formats.onnx.sharded import sharded_graph
 from shardplan.heuristics.placement.layers import find_layers
 from shardplan.model.placement.evaluate import evaluate
 from shardplan.model.work import operator_work
 from shardplan.runtime.inputs import make_inputs
-from shardplan.runtime.session import Session
 from tests.conftest import TINY_LLAMA
 from tests.decoders.models import TINY, TINY_CACHE_PER_TOKEN, write_multi_head, write_unfused
 from tests.onnx_models import write_chain, write_model
@@ -66,9 +66,9 @@ def test_shapes_and_workspace_agree_with_onnx_runtime(tmp_path, write, new, past
     stats, options = tmp_path / "prepacked.csv", ort.SessionOptions()
     options.add_session_config_entry("session.collect_node_memory_stats_to_file", str(stats))
     options.intra_op_num_threads = 1
-    Session(model.path, options).run(make_inputs(model, dims, None, seed=0))
+    OrtSession(model.path, options).run(make_inputs(model, dims, None, seed=0))
     _, profile = shardplan.profile(model.path, tmp_path, dims=dims, runs=1)
-    records, graph = read_profile(profile), to_graph(model, dims)
+    records, graph = read_profile(profile), sharded_graph(model, dims)
     rows = [line.split(",") for line in stats.read_text().splitlines()[1:]]
     temporary = {row[0].rpartition("_")[0]: int(row[-1]) for row in rows}
     for operator in (op for op in graph.operators if not op.folded):
@@ -80,7 +80,7 @@ def test_shapes_and_workspace_agree_with_onnx_runtime(tmp_path, write, new, past
 def test_quantised_product_is_priced_by_its_packed_bytes_for_one_row():
     def work(new):
         model = OnnxModel(TINY)
-        graph = to_graph(model, find_decoder(model).step_dims({}, new, 0))
+        graph = sharded_graph(model, find_decoder(model).step_dims({}, new, 0))
         head = next(op for op in graph.operators if op.name == "/lm_head/MatMul_Q4")
         return operator_work(head, graph.values)
 

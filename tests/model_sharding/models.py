@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 
 from shardplan.api.clusters import load_cluster
-from shardplan.formats.onnx.graph import to_graph
 from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.sharded import sharded_graph
 from shardplan.model.sharding.dataflow import Dataflow
 from shardplan.model.sharding.model_problem import ModelProblem, all_meshes
 from tests.onnx_models import write_model
@@ -13,7 +13,7 @@ from tests.onnx_models import write_model
 
 def problem_of(path, cluster="4xh100", memory=None, dims=None):
     devices = load_cluster(cluster, memory=memory)
-    flow = Dataflow(to_graph(OnnxModel(path), dims or {}))
+    flow = Dataflow(sharded_graph(OnnxModel(path), dims or {}))
     return ModelProblem(flow, devices, all_meshes(len(devices)))
 
 

@@ -9,8 +9,10 @@ import pytest
 
 from shardplan import InputError
 from shardplan.formats.onnx.fragments import Fragments
-from shardplan.formats.onnx.graph import to_graph
 from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.session import kernel_session
+from shardplan.formats.onnx.shapes.inference import Shapes
+from shardplan.formats.onnx.sharded import sharded_graph
 from shardplan.model.reshard.boxes import index
 from shardplan.model.reshard.layout import Mesh
 from shardplan.model.sharding.dataflow import Dataflow
@@ -20,7 +22,6 @@ from shardplan.model.sharding.rewrite import Piece
 from shardplan.model.sharding.rules import RULES
 from shardplan.model.sharding.strategies import strategies
 from shardplan.model.sharding.tiling import PARTIAL, to_layout
-from shardplan.runtime.model_sharding import kernel_session
 from tests.onnx_models import write_model
 
 MESHES = Mesh({"x": 2}), Mesh({"x": 2, "y": 2})
@@ -152,10 +153,10 @@ def run_piece(piece, tiles, fragments, sessions):
 @pytest.mark.parametrize("case", CASES)
 def test_every_strategy_gives_the_operators_own_result(case, tmp_path):
     path, rng = write_case(tmp_path / "case.onnx", case), np.random.default_rng(0)
-    (task,) = Dataflow(to_graph(OnnxModel(path), {})).tasks
+    (task,) = Dataflow(sharded_graph(OnnxModel(path), {})).tasks
     arrays = {v.name: random_array(v, rng, task.operator.op_type) for v in task.operands if v.name}
     expected = kernel_session(path.read_bytes()).run(arrays).values()
-    fragments, sessions = Fragments(OnnxModel(path), {}), cache(kernel_session)
+    fragments, sessions = Fragments(Shapes(OnnxModel(path), {})), cache(kernel_session)
     for mesh in MESHES:
         found = strategies(task, mesh)
         assert len(found) > 1
@@ -187,7 +188,7 @@ def test_the_cases_cover_every_rule():
 
 
 def found_for(case, tmp_path, mesh=MESHES[1]):
-    (task,) = Dataflow(to_graph(OnnxModel(write_case(tmp_path / "case.onnx", case)), {})).tasks
+    (task,) = Dataflow(sharded_graph(OnnxModel(write_case(tmp_path / "case.onnx", case)), {})).tasks
     return strategies(task, mesh)
 
 

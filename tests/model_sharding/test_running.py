@@ -11,10 +11,10 @@ import pytest
 
 import shardplan
 from shardplan import shard
+from shardplan.formats.onnx.session import OrtSession
 from shardplan.heuristics.sharding.propagation import complete, propagate
 from shardplan.model.reshard.boxes import index
 from shardplan.model.sharding.tiling import replicated
-from shardplan.runtime.session import Session
 from tests.conftest import TINY_LLAMA
 from tests.model_sharding.models import weight_bytes, write_convnet, write_gpt2_block, write_mlp
 from tests.onnx_models import write_model
@@ -163,10 +163,10 @@ def assert_export_matches(result, folder):
     steps = sorted(manifest["parts"] + manifest["collectives"], key=lambda step: step["stage"])
     for step in steps:
         if "file" in step:
-            ranks[step["rank"]] |= Session(folder / step["file"]).run(ranks[step["rank"]])
+            ranks[step["rank"]] |= OrtSession(folder / step["file"]).run(ranks[step["rank"]])
         else:
             follow_collective(step, ranks)
-    for name, expected in Session(result.source.path).run(inputs).items():
+    for name, expected in OrtSession(result.source.path).run(inputs).items():
         entry = manifest["outputs"][name]
         for tensors, box in zip(ranks, entry["boxes"], strict=True):
             tile = expected if isinstance(expected, list) else expected[index(box)]
@@ -202,4 +202,4 @@ def test_annotations_say_which_devices_hold_each_shard(tmp_path):
     assert product.device == (0, 1, 2, 3) and [d.axis for d in product.sharded_dims] == [0, 1]
     onnx.checker.check_model(annotated)
     inputs = {"x": np.ones((8, 64), np.float32)}
-    assert (Session(annotated).run(inputs)["y"] == Session(path).run(inputs)["y"]).all()
+    assert (OrtSession(annotated).run(inputs)["y"] == OrtSession(path).run(inputs)["y"]).all()

@@ -12,7 +12,7 @@ import pytest
 
 import shardplan
 from shardplan import Cluster, InputError
-from shardplan.formats.onnx import model as model_reader
+from shardplan.formats.onnx import protobuf as model_reader
 from shardplan.formats.onnx.profile import read_profile
 from shardplan.formats.onnx.stats import read_stats
 from tests.decoders.models import write_multi_head, write_unfused

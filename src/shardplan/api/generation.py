@@ -11,16 +11,17 @@ from shardplan.model.placement.problem import Placement, PlacementProblem
 
 def generation_details(
     result: PlacementResult,
-    longer: PlacementProblem,
+    longer: PlacementProblem | None,
     decoder: Decoder,
     prefill: ShapeSet,
     context: int,
 ) -> dict[str, Any]:
-    """`longer` is the result's problem with one more token of context."""
+    """`longer` is the result's problem with one more token of context, if the model allows it."""
     problem, batch = result.problem, decoder.size(Role.BATCH, prefill.dims) or 1
 
     def figures(placement: Placement) -> dict[str, Any]:
-        spare, step = spare_tokens(problem, longer, placement), run_time(problem, DECODE, placement)
+        spare = spare_tokens(problem, longer, placement) if longer else 0
+        step = run_time(problem, DECODE, placement)
         return {
             "time_to_first_token": run_time(problem, PREFILL, placement),
             "tokens_per_second": batch / step if step else None,

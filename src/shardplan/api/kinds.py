@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 from shardplan.formats.files import write_json
+from shardplan.formats.plan import PlanSchema
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.result import PlanT, ProblemT, Result, Source
 from shardplan.runtime.compare import RunOptions, RunReport
@@ -32,13 +33,33 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Prices(Generic[ProblemT, PlanT]):
+    """How a plan keeps its figures, if its problem does not hold them.
+
+    Attributes
+    ----------
+    encode
+        What a plan was priced with, as plain data.
+    restore
+        The problem, in which that plan has those prices.
+    of_version_1
+        The prices that a file without any implies, and notes for the user.
+    """
+
+    encode: Callable[[ProblemT, PlanT], Any]
+    restore: Callable[[ProblemT, PlanT, Any], ProblemT]
+    of_version_1: Callable[[ProblemT, PlanT, PlanSchema], tuple[Any, list[str]]]
+
+
+@dataclass(frozen=True)
 class Kind(Generic[ProblemT, PlanT]):
     """One kind of plan. Its module in `shardplan.api` defines it as `KIND`.
 
     Attributes
     ----------
     encode_problem, decode_problem
-        To and from plain data. A problem too large to embed may be read again from its source.
+        To plain data, and back from a plan file. A problem too large to embed may be read again
+        from its source.
     describe
         The objective's name for people, and its unit as `format_cost` takes it.
     exporters
@@ -49,7 +70,7 @@ class Kind(Generic[ProblemT, PlanT]):
 
     planner: Planner[ProblemT, PlanT]
     encode_problem: Callable[[ProblemT], Any]
-    decode_problem: Callable[[Any, Source | None], ProblemT]
+    decode_problem: Callable[[PlanSchema, Source | None], ProblemT]
     encode_plan: Callable[[ProblemT, PlanT], Any]
     decode_plan: Callable[[ProblemT, Any], PlanT]
     describe: Callable[[ProblemT], tuple[str, str]]
@@ -57,6 +78,7 @@ class Kind(Generic[ProblemT, PlanT]):
     exporters: Mapping[str, Exporter[ProblemT, PlanT]]
     run: Callable[[Result[ProblemT, PlanT], PlanT, RunOptions], RunReport]
     detail_tables: Callable[[Result[ProblemT, PlanT]], list[Table]] = lambda result: []
+    prices: Prices[ProblemT, PlanT] | None = None
 
 
 def json_exporter(encode: Callable[[ProblemT, PlanT], Any]) -> Exporter[ProblemT, PlanT]:

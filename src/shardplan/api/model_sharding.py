@@ -5,21 +5,24 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-from shardplan.api.kinds import Kind
+from shardplan.api.fallbacks import fallback_report
+from shardplan.api.kinds import Kind, Prices
 from shardplan.api.model_tables import model_tables
-from shardplan.formats import model_plan_json
-from shardplan.formats.onnx.graph import to_graph
+from shardplan.formats import model_plan_json, model_prices
+from shardplan.formats.onnx.graph import container_notes
 from shardplan.formats.onnx.model import OnnxModel, model_file
 from shardplan.formats.onnx.parts import MANIFEST
 from shardplan.formats.onnx.rank_parts import write_rank_parts
+from shardplan.formats.onnx.sharded import open_sharded, read_for_sharding, sharded_graph
 from shardplan.formats.onnx.sharding_specs import write_sharding_specs
-from shardplan.formats.plan import verify_source
+from shardplan.formats.plan import PlanSchema, verify_source
 from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, some_of, unknown_name
 from shardplan.model.result import Result, Source
 from shardplan.model.sharding.dataflow import Dataflow
+from shardplan.model.sharding.model_evaluate import forecast
 from shardplan.model.sharding.model_problem import (
     ModelPlan,
     ModelProblem,
@@ -49,9 +52,14 @@ def shard_model(
     meshes = (
         all_meshes(len(devices)) if mesh is None else (mesh_of(mesh_sizes(mesh), len(devices)),)
     )
-    flow = Dataflow(to_graph(OnnxModel(source.path), source.dims), rules)
+    source, model = read_for_sharding(source, kept=rules)
+    flow = Dataflow(sharded_graph(model, source.dims), rules)
     result = solve(PLANNER, ModelProblem(flow, devices, meshes), **options)
-    return replace(result, source=source, notes=(*_notes(flow), *result.notes))
+    compute = forecast(result.problem, result.plan).compute if result.plan else []
+    operators = [task.operator for task in flow.tasks]
+    details, guesses = fallback_report(operators, compute, sum(compute) if result.plan else None)
+    notes = (*_model_notes(model), *_notes(flow), *guesses, *result.notes)
+    return replace(result, source=source, notes=notes, details=details)
 
 
 def mesh_sizes(mesh: MeshLike) -> list[int]:
@@ -64,6 +72,14 @@ def mesh_sizes(mesh: MeshLike) -> list[int]:
     if not all(size.isdecimal() and len(size) < 10 for size in sizes):
         raise InputError(f"a mesh is written like 8 or 2x4, not {text!r}")
     return [int(size) for size in sizes]
+
+
+def _model_notes(model: OnnxModel) -> list[str]:
+    notes = container_notes(model)
+    for name, taken in model.when.items():
+        other = "a past of length 0" if taken else "a past"
+        notes.append(f"the plan serves {name} = {taken}; shard again with {other} for the other")
+    return notes
 
 
 def _notes(flow: Dataflow) -> list[str]:
@@ -85,26 +101,32 @@ def _model(source: Source | None) -> Source:
     return source
 
 
-def _decode_problem(document: Any, source: Source | None) -> ModelProblem:
+def _decode_problem(stored: PlanSchema, source: Source | None) -> ModelProblem:
     verify_source(model := _model(source))
-    return model_plan_json.decode_problem(document, to_graph(OnnxModel(model.path), model.dims))
+    return model_plan_json.decode_problem(stored.problem, model, stored.plan)
+
+
+def _open(result: ModelResult) -> OnnxModel:
+    flow = result.problem.flow
+    names = [*(task.operator.name for task in flow.tasks), *flow.added_rules]
+    return open_sharded(_model(result.source), names)
 
 
 def _export_parts(result: ModelResult, plan: ModelPlan, folder: Path) -> list[str]:
-    model = _model(result.source)
-    manifest = write_rank_parts(model.path, model.dims, result.problem, plan, folder)
-    parts, collectives = len(manifest["parts"]), len(manifest["collectives"])
-    return [f"{folder / MANIFEST} lists {parts} parts and {collectives} collectives in run order"]
+    dims = _model(result.source).dims
+    manifest, notes = write_rank_parts(_open(result), dims, result.problem, plan, folder)
+    contents = f"{len(manifest['parts'])} parts and {len(manifest['collectives'])} collectives"
+    return [f"{folder / MANIFEST} lists {contents} in run order", *notes]
 
 
 def _export_annotated(result: ModelResult, plan: ModelPlan, path: Path) -> list[str]:
     path = model_file(path)
-    write_sharding_specs(_model(result.source).path, result.problem, plan, path)
-    return [f"wrote {path}"]
+    notes = write_sharding_specs(_open(result), result.problem, plan, path)
+    return [f"wrote {path}", *notes]
 
 
 def _run(result: ModelResult, plan: ModelPlan, options: RunOptions) -> RunReport:
-    return run_sharded(_model(result.source), result.problem, plan, options)
+    return run_sharded(_open(result), _model(result.source).dims, result.problem, plan, options)
 
 
 KIND = Kind(
@@ -117,4 +139,7 @@ KIND = Kind(
     tables=model_tables,
     exporters={"onnx": _export_parts, "annotated": _export_annotated},
     run=_run,
+    prices=Prices(
+        model_prices.encode_prices, model_prices.with_prices, model_prices.version_1_prices
+    ),
 )

@@ -7,16 +7,16 @@ from shardplan.api.placement_inputs import PlacementResult
 from shardplan.formats.arrays import Arrays, given_arrays
 from shardplan.formats.files import StrPath, is_onnx
 from shardplan.formats.onnx.annotate import CACHE_SUFFIX, write_annotated
-from shardplan.formats.onnx.decoder import find_decoder
+from shardplan.formats.onnx.decoder import find_decoder, has_past
+from shardplan.formats.onnx.dims import check_dims
 from shardplan.formats.onnx.model import OnnxModel, model_file
 from shardplan.formats.onnx.parts import MANIFEST, write_parts
-from shardplan.formats.onnx.shapes import check_dims
 from shardplan.model.errors import InputError
 from shardplan.model.placement.problem import Placement
 from shardplan.model.result import Source
 from shardplan.runtime import profiling
 from shardplan.runtime.compare import RunOptions, RunReport
-from shardplan.runtime.inputs import make_inputs
+from shardplan.runtime.inputs import make_inputs, switch_input
 from shardplan.runtime.placement import run_placement
 
 
@@ -43,21 +43,23 @@ def profile(
     check_dims(opened, dims)
     if decoder := find_decoder(opened):
         dims = decoder.step_dims(dims, *decoder.lengths(dims))
+    if opened.switch:
+        given = {**switch_input(opened, has_past(decoder, dims)), **(given or {})}
     arrays = make_inputs(opened, dims, given, seed)
     profiling.record(opened.path, arrays, Path(folder), runs, threads)
     return Path(folder, profiling.STATS), Path(folder, profiling.PROFILE)
 
 
 def export_parts(result: PlacementResult, placement: Placement, folder: Path) -> list[str]:
-    manifest = write_parts(_model_of(result), result.problem, placement, folder)
+    manifest, notes = write_parts(_model_of(result), result.problem, placement, folder, check=True)
     also = ", and the device of each cache tensor" if "cache" in manifest else ""
-    return [f"{folder / MANIFEST} lists {len(manifest['parts'])} parts in run order{also}"]
+    return [f"{folder / MANIFEST} lists {len(manifest['parts'])} parts in run order{also}", *notes]
 
 
 def export_annotated(result: PlacementResult, placement: Placement, path: Path) -> list[str]:
     source, problem = _model_of(result), result.problem
     path = model_file(path)
-    settings, cache = write_annotated(source, problem, placement, path)
+    settings, cache, notes = write_annotated(source, problem, placement, path)
     lines = [
         f"load {path} with this session setting:",
         *(f"{k} = {v}" for k, v in settings.items()),
@@ -66,7 +68,7 @@ def export_annotated(result: PlacementResult, placement: Placement, path: Path) 
         lines.append(f"bind each cache tensor to its device in {path.with_suffix(CACHE_SUFFIX)}")
     if sum(problem.cluster.devices[device].kind == "gpu" for device in set(placement)) > 1:
         lines.append("one session drives only one CUDA device; for several, use --format onnx")
-    return lines
+    return lines + notes
 
 
 def run_model(result: PlacementResult, placement: Placement, options: RunOptions) -> RunReport:

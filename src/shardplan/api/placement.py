@@ -25,7 +25,7 @@ from shardplan.formats.onnx.stats import parse_budget
 from shardplan.formats.plan import source_at
 from shardplan.heuristics.placement.layers import has_layers
 from shardplan.model.errors import InputError
-from shardplan.model.placement.build import with_cluster_rules
+from shardplan.model.placement.cluster_rules import with_cluster_rules
 from shardplan.model.placement.problem import Objective, PlacementProblem
 from shardplan.model.result import Result
 from shardplan.solvers.driver import SolveOptions, solve
@@ -105,7 +105,9 @@ def place(
             raise InputError("a model needs a cluster, such as --cluster t4+cpu")
         shaping = ShapeOptions(dims or {}, shapes or (), context, prompt, new_tokens, shared_cache)
         profiles = [profile] if isinstance(profile, str | PathLike) else profile or []
-        model = OnnxProblem(path, devices, shaping, stats, profiles)
+        groups = (*devices.colocate, *colocate)
+        pinned = [*devices.pins, *(pins or {}), *(name for group in groups for name in group)]
+        model = OnnxProblem(path, devices, shaping, stats, profiles, pinned)
         problem = model.problem
     elif any((dims, shapes, context, prompt, new_tokens, shared_cache, stats, profile)):
         raise InputError(
@@ -174,7 +176,7 @@ def _for_models(name: str) -> Callable[..., Any]:
 KIND = Kind(
     PLANNER,
     encode_problem=placement_json.encode_problem,
-    decode_problem=lambda document, source: placement_json.decode_problem(document),
+    decode_problem=lambda stored, source: placement_json.decode_problem(stored.problem),
     encode_plan=placement_json.encode_placement,
     decode_plan=placement_json.decode_placement,
     describe=_describe,

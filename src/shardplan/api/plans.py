@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from shardplan.api.kinds import kind_of
+from shardplan.api.kinds import Prices, kind_of
 from shardplan.formats import plan as plan_file
 from shardplan.formats.arrays import Arrays, given_arrays, write_arrays
 from shardplan.formats.files import StrPath, check_output, keep_inputs, reading, write_json
@@ -34,6 +34,12 @@ def save(result: AnyResult, path: StrPath) -> None:
         "problem_sha256": _digest(problem),
         "problem": problem,
     }
+    if kind.prices and result.plan is not None:
+        prices = kind.prices.encode(result.problem, result.plan)
+        document |= {
+            "prices_sha256": _digest([problem, document["plan"], prices]),
+            "prices": prices,
+        }
     write_json(Path(path), document, protect=[source.path] if source else [])
 
 
@@ -48,9 +54,14 @@ def load(path: StrPath) -> AnyResult:
         stored = plan_file.read_plan(path)
         kind = kind_of(stored.planner)
         source = plan_file.find_source(stored.input, path) if stored.input else None
-        problem = kind.decode_problem(stored.problem, source)
+        problem = kind.decode_problem(stored, source)
         plan = None if stored.plan is None else kind.decode_plan(problem, stored.plan)
         limits = Limits(**stored.limits.model_dump())
+        is_intact, notes = _digest(stored.problem) == stored.problem_sha256, list(stored.notes)
+        if kind.prices and plan is not None and is_intact:
+            prices, remarks = _stored_prices(kind.prices, problem, plan, stored)
+            problem = kind.prices.restore(problem, plan, prices) if prices else problem
+            notes += remarks
     evaluation = None if plan is None else kind.planner.evaluate(problem, plan)
     result = Result(
         stored.planner,
@@ -65,12 +76,12 @@ def load(path: StrPath) -> AnyResult:
         tuple(stored.history),
         limits,
         stored.reason,
-        tuple(stored.notes),
+        tuple(notes),
         stored.interrupted,
         source,
         details=stored.details,
     )
-    if _digest(stored.problem) == stored.problem_sha256 and _agrees(stored, evaluation):
+    if is_intact and _agrees(stored, evaluation):
         return result
     return replace(
         result,
@@ -79,7 +90,7 @@ def load(path: StrPath) -> AnyResult:
         method="edited",
         history=(),
         details={},
-        notes=(*result.notes, "the file was edited, so its recorded cost and bound do not apply"),
+        notes=(*stored.notes, "the file was edited, so it is priced again and has no bound"),
     )
 
 
@@ -144,6 +155,16 @@ def _feasible(plan: AnyResult | StrPath) -> AnyResult:
     for violation in evaluation.violations:
         raise ShardplanError(f"the plan is infeasible: {violation}")
     return result
+
+
+def _stored_prices(
+    prices: Prices[Any, Any], problem: Any, plan: Any, stored: plan_file.PlanSchema
+) -> tuple[Any, list[str]]:
+    """The prices that still belong to a file's plan, or None, and notes for the user."""
+    if stored.version == 1:
+        return prices.of_version_1(problem, plan, stored)
+    is_unedited = _digest([stored.problem, stored.plan, stored.prices]) == stored.prices_sha256
+    return stored.prices if is_unedited else None, []
 
 
 def _agrees(stored: plan_file.PlanSchema, evaluation: Evaluation | None) -> bool:

@@ -191,7 +191,7 @@ def _input(problem: ReshardProblem, options: RunOptions) -> tuple[str, Array]:
 KIND = Kind(
     PLANNER,
     encode_problem=reshard_json.encode_problem,
-    decode_problem=lambda document, source: reshard_json.decode_problem(document),
+    decode_problem=lambda stored, source: reshard_json.decode_problem(stored.problem),
     encode_plan=lambda problem, steps: reshard_json.encode_steps(steps),
     decode_plan=lambda problem, document: reshard_json.decode_steps(document),
     describe=_describe,

@@ -76,7 +76,7 @@ def _run(result: ManyResult, schedule: Schedule, options: RunOptions) -> RunRepo
 KIND = Kind(
     PLANNER,
     encode_problem=schedule_json.encode_problem,
-    decode_problem=lambda document, source: schedule_json.decode_problem(document),
+    decode_problem=lambda stored, source: schedule_json.decode_problem(stored.problem),
     encode_plan=lambda problem, schedule: schedule_json.encode_schedule(schedule),
     decode_plan=lambda problem, document: schedule_json.decode_schedule(document),
     describe=lambda problem: ("predicted time", "s"),

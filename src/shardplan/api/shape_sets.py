@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardplan.formats.onnx.decoder import Decoder, Role
+from shardplan.formats.onnx.decoder import Decoder, Role, has_past
+from shardplan.formats.onnx.dims import check_dims
 from shardplan.formats.onnx.model import OnnxModel
-from shardplan.formats.onnx.shapes import check_dims
 from shardplan.model.errors import InputError
 from shardplan.model.placement.generation import DECODE, PREFILL
 
@@ -19,9 +19,12 @@ MAX_SHAPE_SETS = 64
 
 
 class ShapeSet(NamedTuple):
+    """`with_past` says which branch of a merged decoder runs, and is None for other models."""
+
     name: str
     weight: float
     dims: Mapping[str, int]
+    with_past: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,20 @@ def shape_sets(options: ShapeOptions, model: OnnxModel, decoder: Decoder | None)
         sets = [_completed(shapes, decoder, options.context) for shapes in sets]
     if options.context:
         sets = [*_generation(options, options.context, decoder), *sets]
+    if model.switch:
+        sets = _for_both_branches(sets, decoder)
     name, count = Counter(shapes.name for shapes in sets).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} shape sets are named {name!r}")
+    return sets
+
+
+def _for_both_branches(sets: list[ShapeSet], decoder: Decoder | None) -> list[ShapeSet]:
+    """Gives each set the branch that its past calls for, and adds a set for one that is left."""
+    sets = [own._replace(with_past=has_past(decoder, own.dims)) for own in sets]
+    for taken in {False, True} - {own.with_past for own in sets}:
+        dims = decoder.branch_dims(sets[0].dims, taken) if decoder else sets[0].dims
+        sets.append(ShapeSet("with past" if taken else "without past", 1.0, dims, taken))
     return sets
 
 
@@ -78,7 +92,8 @@ def _generation(options: ShapeOptions, context: int, decoder: Decoder | None) ->
     as_dim = decoder.size(Role.NEW, options.dims) if Role.NEW in decoder.roles.values() else 1
     if options.prompt and as_dim not in (None, options.prompt):
         raise InputError(f"--prompt is {options.prompt}, but the sequence length is {as_dim}")
-    prompt = options.prompt or as_dim or max(1, min(_PROMPT, context // 2))
+    usual = 1 if decoder.has_encoder else max(1, min(_PROMPT, context // 2))
+    prompt = options.prompt or as_dim or usual
     new_tokens = options.new_tokens or max(1, min(_NEW_TOKENS, context - prompt))
     if prompt + new_tokens > context:
         raise InputError(

@@ -9,7 +9,7 @@ from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.api.kinds import Kind, Table, json_exporter
 from shardplan.formats import iopddl
 from shardplan.formats.files import StrPath, is_onnx, read_json, reading
-from shardplan.formats.plan import source_at, verify_source
+from shardplan.formats.plan import PlanSchema, source_at, verify_source
 from shardplan.formats.quantities import parse_bytes
 from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError
@@ -97,7 +97,8 @@ def _encode_problem(problem: ShardingProblem) -> dict[str, Any]:
     return iopddl.encode_problem(problem)
 
 
-def _decode_problem(document: Any, source: Source | None) -> ShardingProblem:
+def _decode_problem(stored: PlanSchema, source: Source | None) -> ShardingProblem:
+    document = stored.problem
     if source is None or not isinstance(document, dict) or "problem" in document:
         return iopddl.decode_problem(document)
     verify_source(source)

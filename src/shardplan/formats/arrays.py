@@ -1,5 +1,6 @@
 """Named arrays in .npz files."""
 
+import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,4 +40,14 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
     ):
         for name, array in arrays.items():
             with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+                np.save(member, _plain(array))
+
+
+def _plain(output: Any) -> NDArray[Any]:
+    """An array that loads without pickle. What is no tensor and no stack of them becomes JSON."""
+    if isinstance(output, np.ndarray):
+        return output.astype(str) if output.dtype.hasobject else output
+    shapes = {getattr(item, "shape", None) for item in output} if isinstance(output, list) else ()
+    if len(shapes) == 1 and None not in shapes:
+        return _plain(np.stack(output))
+    return np.array(json.dumps(output, default=np.ndarray.tolist))

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 from pydantic import Field, PositiveInt
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
+from shardplan.formats.onnx.sharded import open_sharded, sharded_graph
 from shardplan.formats.reshard_json import decode_steps, encode_steps
 from shardplan.formats.schema import Schema, validate
 from shardplan.model.errors import InputError, located, unknown_name
-from shardplan.model.graph import Graph, Value
+from shardplan.model.graph import Value
+from shardplan.model.result import Source
 from shardplan.model.sharding.dataflow import Dataflow
 from shardplan.model.sharding.model_problem import Conversion, ModelPlan, ModelProblem, mesh_of
 from shardplan.model.sharding.options import Options
@@ -26,6 +28,7 @@ class ProblemSchema(Schema):
     cluster: ClusterSchema
     meshes: list[list[PositiveInt]] = Field(min_length=1)
     rules: dict[str, dict[str, str | None]] = Field(default_factory=dict)
+    copies_views: bool = False
 
 
 class ConversionSchema(Schema):
@@ -50,17 +53,24 @@ def encode_problem(problem: ModelProblem) -> dict[str, Any]:
         "cluster": encode_cluster(problem.cluster),
         "meshes": [list(mesh.sizes) for mesh in problem.meshes],
         "rules": rules,
+        "copies_views": problem.copies_views,
     }
 
 
-def decode_problem(document: Any, graph: Graph) -> ModelProblem:
+def decode_problem(document: Any, source: Source, plan: Any) -> ModelProblem:
+    """Reads the graph from `source`, keeping whole the operators that `plan` names."""
+
     def recorded(equations: Mapping[str, str | None]) -> Rule:
         return lambda site: equations.get(site.operator.name)
 
     schema = validate(ProblemSchema, document)
     cluster = build_cluster(schema.cluster)
+    operators = () if plan is None else validate(PlanSchema, plan).operators
+    model = open_sharded(source, [*operators, *schema.rules])
+    graph = sharded_graph(model, source.dims, schema.copies_views)
     flow = Dataflow(graph, {name: recorded(own) for name, own in schema.rules.items()})
-    return ModelProblem(flow, cluster, tuple(mesh_of(own, len(cluster)) for own in schema.meshes))
+    meshes = tuple(mesh_of(own, len(cluster)) for own in schema.meshes)
+    return ModelProblem(flow, cluster, meshes, schema.copies_views)
 
 
 def encode_plan(problem: ModelProblem, plan: ModelPlan) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class NodeFigures(Schema):
 class TensorFigures(Schema):
     size: Bytes
     copy_time: NonNegativeFloat = 0.0
+    absent: bool = False
 
 
 class NodeSchema(NodeFigures):
@@ -235,12 +236,15 @@ def _workload(schema: ProblemSchema, workload: WorkloadSchema, cluster: Cluster)
         times.append(_expanded(node.time, keys))
     return Workload(
         np.array(times, dtype=np.float64),
-        np.array([tensor.size for tensor in tensors], dtype=np.int64),
+        np.array([0 if tensor.absent else tensor.size for tensor in tensors], dtype=np.int64),
         np.array([node.memory for node in nodes], dtype=np.int64),
         np.array([node.scratch for node in nodes], dtype=np.int64),
-        np.array([tensor.copy_time for tensor in tensors], dtype=np.float64),
+        np.array(
+            [0 if tensor.absent else tensor.copy_time for tensor in tensors], dtype=np.float64
+        ),
         workload.name,
         workload.weight,
+        frozenset(index for index, tensor in enumerate(tensors) if tensor.absent),
     )
 
 
@@ -274,5 +278,6 @@ def _figures(problem: PlacementProblem, work: Workload) -> tuple[dict[str, Any],
         )
     for index, tensor in enumerate(problem.tensors):
         copy_time = float(work.copy_times[index]) if problem.transfers is Transfers.STAGED else 0
-        tensors[tensor.name] = {"size": int(work.sizes[index])} | without_empty(copy_time=copy_time)
+        optional = without_empty(copy_time=copy_time, absent=index in work.absent)
+        tensors[tensor.name] = {"size": int(work.sizes[index])} | optional
     return nodes, tensors

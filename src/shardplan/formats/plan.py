@@ -12,7 +12,7 @@ from shardplan.formats.schema import Schema, validate
 from shardplan.model.errors import InputError
 from shardplan.model.result import Progress, Result, Source, Status
 
-FORMAT, VERSION = "shardplan-plan", 1
+FORMAT, VERSION = "shardplan-plan", 2
 
 Cost = int | float
 
@@ -33,7 +33,7 @@ class LimitsSchema(Schema):
 
 class PlanSchema(Schema):
     format: Literal["shardplan-plan"]
-    version: Literal[1]
+    version: Literal[1, 2]
     planner: str
     input: InputSchema | None
     status: Status
@@ -53,6 +53,8 @@ class PlanSchema(Schema):
     history: list[Progress]
     problem_sha256: str
     problem: Any
+    prices_sha256: str | None = None
+    prices: Any = None
 
 
 def summary(result: Result[Any, Any]) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _serial(problem: PlacementProblem, work: Workload, placement: Placement) -> 
     if problem.transfers is Transfers.DIRECT:
         for tensor, source, target in transfers(problem, placement):
             readers = (r for r in problem.tensors[tensor].readers if placement[r] == target)
-            time = problem.cluster.link(source, target).time(work.sizes[tensor])
+            time = work.send_time(tensor, problem.cluster.link(source, target))
             steps.append((min(readers, default=problem.num_nodes) - 1, True, target, time))
     else:
         copies = (span for span in _loads(problem, work, placement) if span.is_transfer)

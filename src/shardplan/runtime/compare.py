@@ -44,19 +44,31 @@ def compare(outputs: Mapping[str, Any], expected: Mapping[str, Any]) -> tuple[bo
     Integers must be equal. Floats may differ by 1e-4 plus that share of the expected value. Below
     32 bits it is 1e-2, times the output's largest magnitude if above 1. NaN matches only NaN.
     """
-    verdicts = [_compare(outputs.get(name), reference) for name, reference in expected.items()]
+    if not outputs.keys() >= expected.keys():
+        return False, math.inf
+    verdicts = [_compare(outputs[name], reference) for name, reference in expected.items()]
     return all(matches for matches, _ in verdicts), max((error for _, error in verdicts), default=0)
 
 
 def _compare(actual: Any, expected: Any) -> tuple[bool, float]:
     if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
         return compare(*({str(i): a for i, a in enumerate(side)} for side in (actual, expected)))
-    if not isinstance(actual, np.ndarray) or np.shape(actual) != np.shape(expected):
+    if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
+        actual, expected = (
+            np.array([side[key] for key in expected]) for side in (actual, expected)
+        )
+    if actual is None and expected is None:
+        return True, 0.0
+    if not all(isinstance(side, np.ndarray) for side in (actual, expected)):
         return False, math.inf
+    if actual.shape != expected.shape:
+        return False, math.inf
+    if expected.dtype.kind in "OSU":
+        return (True, 0.0) if np.array_equal(actual, expected) else (False, math.inf)
     left, right = actual.astype(np.float64), expected.astype(np.float64)
     same = (left == right) | (np.isnan(left) & np.isnan(right))
     errors = np.nan_to_num(np.abs(left[~same] - right[~same]), nan=math.inf, posinf=math.inf)
-    if expected.dtype.kind in "iub":
+    if expected.dtype.kind == "b" or "int" in expected.dtype.name:
         return bool(np.array_equal(actual, expected)), float(errors.max(initial=0))
     if expected.dtype.itemsize >= 4:
         share = margin = 1e-4

@@ -1,21 +1,23 @@
 """Runs a sharded model, with one rank for each device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime as ort
 
 from shardplan.formats.arrays import Arrays
 from shardplan.formats.onnx.fragments import Fragments
 from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.protobuf import serialised
+from shardplan.formats.onnx.session import OrtSession, kernel_session
+from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.onnx.weights import Weights
 from shardplan.model.errors import InputError
+from shardplan.model.graph import RANDOM_OPERATORS
 from shardplan.model.reshard.boxes import index
-from shardplan.model.result import Source
 from shardplan.model.sharding.model_evaluate import bytes_sent, forecast
 from shardplan.model.sharding.model_problem import ModelPlan, ModelProblem
 from shardplan.model.sharding.program import (
@@ -30,15 +32,15 @@ from shardplan.model.sharding.program import (
 from shardplan.runtime.backends import open_backend, own_rank
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.compare import RunOptions, RunReport, compare
-from shardplan.runtime.inputs import make_inputs
+from shardplan.runtime.inputs import make_inputs, switch_input
 from shardplan.runtime.reshard import run_steps
-from shardplan.runtime.session import Session
 
 
 class _Kernel(NamedTuple):
-    """One operator as a serialised model."""
+    """One operator as a serialised model. A random one needs a session of its own, to draw anew."""
 
     model: bytes
+    is_random: bool
 
 
 class _Job(NamedTuple):
@@ -50,18 +52,22 @@ class _Job(NamedTuple):
 
 
 def run_sharded(
-    source: Source, problem: ModelProblem, plan: ModelPlan, options: RunOptions
+    model: OnnxModel,
+    dims: Mapping[str, int],
+    problem: ModelProblem,
+    plan: ModelPlan,
+    options: RunOptions,
 ) -> RunReport:
     """Runs each rank's program, and compares the joined outputs with the whole model's."""
-    backend, model = open_backend(options.backend, problem.cluster), OnnxModel(source.path)
-    weights, fragments = Weights(model, problem.flow), Fragments(model, source.dims)
-    inputs = make_inputs(model, source.dims, options.inputs, options.seed)
+    backend = open_backend(options.backend, problem.cluster)
+    weights, fragments = Weights(model, problem.flow), Fragments(Shapes(model, dims))
+    inputs = _inputs(model, dims, options)
     programs = [Program(problem, plan, rank) for rank in plan.mesh.devices]
     jobs = [
         _job(own, inputs, weights, fragments) if own_rank(backend) in (None, rank) else None
         for rank, own in enumerate(programs)
     ]
-    expected = backend.once(lambda: _reference(source.path).run(inputs))
+    expected = backend.once(lambda: _reference(model.path).run(inputs))
     results = backend.run(_work, jobs)
     # Replicas are compared too: each rank's tiles take their turn on top of the others'.
     joined = [_joined(programs, results, on_top) for on_top in plan.mesh.devices]
@@ -77,10 +83,22 @@ def run_sharded(
     return RunReport(matches, error, dict(usage.collectives), joined[0], details)
 
 
+def _inputs(model: OnnxModel, dims: Mapping[str, int], options: RunOptions) -> Arrays:
+    given = dict(options.inputs or {})
+    for name, taken in model.when.items():
+        given = switch_input(model, taken) | given
+        if np.any(np.asarray(given[name]) != taken):
+            raise InputError(f"the plan was made for {name} = {taken}")
+    return make_inputs(model, dims, given, options.seed)
+
+
 def _job(program: Program, inputs: Arrays, weights: Weights, fragments: Fragments) -> _Job:
     stored = [share for share in program.stored if share.whole in weights]
     tiles = {share.tile.name: weights.tile(share) for share in stored}
     for share in program.inputs:
+        if not share.whole.divisible:
+            tiles[share.tile.name] = inputs[share.whole.name]
+            continue
         if (array := inputs[share.whole.name]).shape != share.whole.shape:
             raise InputError(
                 f"input {share.whole.name!r} has the shape {list(array.shape)}, "
@@ -102,7 +120,7 @@ def _job(program: Program, inputs: Arrays, weights: Weights, fragments: Fragment
             [values[name] for name in operator.writes],
             {name: packed[name] for name in operator.reads if name in packed},
         )
-        return _Kernel(ir.to_proto(kernel).SerializeToString())
+        return _Kernel(serialised(kernel), not RANDOM_OPERATORS.isdisjoint(operator.op_types))
 
     outputs = [share.tile.name for share in program.outputs]
     return _Job(list(map(compiled, program.instructions)), tiles, outputs)
@@ -113,8 +131,9 @@ def _work(world: Communicator, job: _Job) -> list[Any]:
     tiles |= _held(world, tiles)
     for instruction in job.instructions:
         match instruction:
-            case _Kernel(model):
-                tiles |= _held(world, _shared_session(model).run(tiles))
+            case _Kernel(model, is_random):
+                session = kernel_session(model) if is_random else _shared_session(model)
+                tiles |= _held(world, session.run(tiles))
             case Cut(source, result) | Rearrange(source, result):
                 tiles[result.name] = instruction.apply(tiles[source.name])
             case Exchange():
@@ -142,22 +161,16 @@ def _held(world: Communicator, tensors: dict[str, Any]) -> dict[str, Any]:
     """Counts the arrays towards the rank's memory. A sequence is a list of them."""
     for tensor in tensors.values():
         for array in tensor if isinstance(tensor, list) else [tensor]:
-            world.hold(array)
+            if isinstance(array, np.ndarray):
+                world.hold(array)
     return tensors
 
 
-def _reference(model: Path) -> Session:
+def _reference(model: Path) -> OrtSession:
     """Ranks feed their weights as inputs, and some quantised kernels round otherwise if packed."""
     options = ort.SessionOptions()
     options.add_session_config_entry("session.disable_prepacking", "1")
-    return Session(model, options)
-
-
-def kernel_session(model: bytes) -> Session:
-    """A session that is quick to start and keeps no memory between runs."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
-    return Session(model, options)
+    return OrtSession(model, options)
 
 
 _shared_session = lru_cache(maxsize=64)(kernel_session)

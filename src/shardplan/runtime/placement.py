@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.formats.arrays import Arrays
-from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.parts import write_parts
+from shardplan.formats.onnx.placed import open_placed
+from shardplan.formats.onnx.session import OrtSession
 from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.result import Source
 from shardplan.runtime.backend import Backend
@@ -21,7 +22,6 @@ from shardplan.runtime.backends import open_backend, own_rank
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.compare import RunOptions, RunReport, compare
 from shardplan.runtime.script import Script, make_script
-from shardplan.runtime.session import Session
 from shardplan.runtime.simulator import Simulator
 
 TOKENS = "generated_tokens"
@@ -35,6 +35,7 @@ class _Part(NamedTuple):
     rank: int
     inputs: Sequence[str]
     outputs: Sequence[str]
+    when: Mapping[str, bool]
 
 
 def run_placement(
@@ -44,16 +45,21 @@ def run_placement(
 
     The outputs of a decoder's step N are named `stepN/NAME`, and its chosen ids `generated_tokens`.
     """
-    model, cluster = OnnxModel(source.path), problem.cluster
-    model.require_weights()
+    model, cluster = open_placed(source, problem), problem.cluster
     script = make_script(model, source, options.inputs or {}, options.seed)
     names = [str(value.name) for value in model.graph.outputs]
-    whole = _Part(source.path, 0, [str(value.name) for value in model.inputs], names)
+    whole = _Part(source.path, 0, [str(value.name) for value in model.inputs], names, {})
     backend = open_backend(options.backend, cluster)
     with tempfile.TemporaryDirectory() as folder:
-        manifest = write_parts(source, problem, placement, Path(folder), only=own_rank(backend))
+        manifest, _ = write_parts(source, problem, placement, Path(folder), only=own_rank(backend))
         parts = [
-            _Part(Path(folder, p["file"]), cluster.index(p["device"]), p["inputs"], p["outputs"])
+            _Part(
+                Path(folder, p["file"]),
+                cluster.index(p["device"]),
+                p["inputs"],
+                p["outputs"],
+                p.get("when", {}),
+            )
             for p in manifest["parts"]
         ]
         outputs, sent = _execute(backend, parts, script, names)
@@ -89,7 +95,7 @@ def _follow(
         wanted = [name for name in names if not step or name not in script.caches.values()]
         prefix = f"step{step}/" if step else ""
         outputs |= {prefix + name: rank.tensors[name] for name in wanted if rank.made(name)}
-        carried = dict(script.caches)
+        carried = script.carried(step)
         if script.sampling:
             tokens, logits = script.sampling
             carried[tokens] = logits
@@ -113,13 +119,15 @@ class _Rank:
         self.tensors: dict[str, Any] = {}
         self.sent: Counter[str] = Counter()
         self._world, self._parts = world, parts
-        self._sessions = {p.file: Session(p.file) for p in parts if p.rank == world.rank}
+        self._sessions = {p.file: OrtSession(p.file) for p in parts if p.rank == world.rank}
         self._holders: dict[str, list[int]] = {}
 
     def run(self, feeds: Arrays) -> None:
         """Every rank is given the feeds. What was carried over takes their place."""
         self.tensors |= {name: array for name, array in feeds.items() if name not in self._holders}
         for part in self._parts:
+            if any(feeds[name].item() != wanted for name, wanted in part.when.items()):
+                continue
             for name in part.inputs:
                 self._deliver(name, part)
             if part.rank == self._world.rank:
@@ -131,6 +139,7 @@ class _Rank:
 
     def carry_over(self, sources: dict[str, str]) -> None:
         """Keeps only these outputs, where they were made, as the next run's inputs."""
+        sources = {new: old for new, old in sources.items() if old in self._holders}
         self.tensors = {new: self.tensors[old] for new, old in sources.items() if self.made(old)}
         self._holders = {new: self._holders[old][:1] for new, old in sources.items()}
 

@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from shardplan.formats.arrays import Arrays
 from shardplan.formats.files import staged
-from shardplan.runtime.session import Session
+from shardplan.formats.onnx.session import OrtSession
 
 STATS, PROFILE = "stats.csv", "profile.json"
 
@@ -19,13 +19,13 @@ def record(model: Path, inputs: Arrays, folder: Path, runs: int, threads: int) -
         options.add_session_config_entry("session.disable_prepacking", "1")  # It hides weights.
         stats = str((scratch / STATS).absolute())
         options.add_session_config_entry("session.collect_node_memory_stats_to_file", stats)
-        Session(model, options).run(inputs)
+        OrtSession(model, options).run(inputs)
 
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.enable_profiling = True
         options.profile_file_prefix = str(scratch / "profile")
-        session = Session(model, options)
+        session = OrtSession(model, options)
         for _ in range(1 + runs):  # The reader drops the first, slower run.
             session.run(inputs)
         Path(session.native.end_profiling()).replace(scratch / PROFILE)

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.formats.arrays import Arrays
-from shardplan.formats.onnx.decoder import Decoder, Role, find_decoder
+from shardplan.formats.onnx.decoder import Decoder, Role, find_decoder, is_of_the_encoder
+from shardplan.formats.onnx.dims import declared_dims
 from shardplan.formats.onnx.model import OnnxModel
-from shardplan.formats.onnx.shapes import declared_dims
 from shardplan.model.result import Source
-from shardplan.runtime.inputs import make_inputs
+from shardplan.runtime.inputs import make_inputs, switch_input
 
 DECODE_STEPS = 8
 
@@ -28,11 +28,22 @@ class Script:
         For each past input, the output that it takes over.
     sampling
         An input of token ids, and the logits whose likeliest token it takes.
+    fixed
+        The pasts of a merged decoder that only a run without a past makes. Later runs keep them.
+    switch
+        The input that tells a merged decoder whether there is a past.
     """
 
     feeds: Sequence[Arrays]
     caches: Mapping[str, str] = field(default_factory=dict)
     sampling: tuple[str, str] | None = None
+    fixed: frozenset[str] = frozenset()
+    switch: str | None = None
+
+    def carried(self, step: int) -> dict[str, str]:
+        """For each input that the next run takes over, its name after this run."""
+        had_past = self.switch is not None and bool(self.feeds[step][self.switch].item())
+        return {p: p if had_past and p in self.fixed else own for p, own in self.caches.items()}
 
 
 def make_script(model: OnnxModel, source: Source, given: Arrays, seed: int) -> Script:
@@ -43,31 +54,41 @@ def make_script(model: OnnxModel, source: Source, given: Arrays, seed: int) -> S
     seen = _dims_of(model, given)
     limit = min(source.settings.get("context") or math.inf, decoder.max_context or math.inf)
     new, past = decoder.lengths(source.dims)
-    past = decoder.size(Role.PAST, seen) or past
+    if (given_past := decoder.size(Role.PAST, seen)) is not None:
+        past = given_past
+    elif model.switch in given and not np.all(given[str(model.switch)]):
+        past = 0
     new = decoder.size(Role.NEW, seen) or int(max(1, min(new, limit - past - DECODE_STEPS)))
     dims = decoder.step_dims({**source.dims, **seen}, new, past)
-    feeds = [make_inputs(model, dims, given, seed)]
+    first = {**switch_input(model, past > 0), **given} if model.switch else given
+    feeds = [make_inputs(model, dims, first, seed)]
     if decoder.positions and decoder.positions not in given:
         feeds[0][decoder.positions] = _positions(decoder, feeds[0], past)
     caches = {str(old.name): str(present.name) for old, present in model.caches.items()}
+    fixed = frozenset(name for name in caches if model.switch and is_of_the_encoder(name))
+    changing = {decoder.tokens, decoder.mask, decoder.positions, *(caches.keys() - fixed)}
+    constant = {name: array for name, array in feeds[0].items() if name not in changing}
+    constant |= switch_input(model, True) if model.switch else {}
     for length in range(past + new, int(min(limit, past + new + DECODE_STEPS))):
-        sequences = (decoder.tokens, decoder.mask, decoder.positions)
-        constant = {name: array for name, array in feeds[0].items() if name not in sequences}
         drawn = make_inputs(model, decoder.step_dims(dims, 1, length), constant, seed + length)
         if decoder.mask and drawn[decoder.mask].ndim == 2:
             drawn[decoder.mask][:, :-1] = feeds[-1][decoder.mask]
         if decoder.positions:
             drawn[decoder.positions] = feeds[-1][decoder.positions][..., -1:] + 1
-        feeds.append({name: array for name, array in drawn.items() if name not in caches})
+        feeds.append(
+            {name: array for name, array in drawn.items() if name not in caches or name in fixed}
+        )
     takes_ids = feeds[0][decoder.tokens].dtype.kind in "iu"
     logits = [str(value.name) for value in model.graph.outputs if "logits" in str(value.name)]
-    return Script(feeds, caches, (decoder.tokens, logits[0]) if takes_ids and logits else None)
+    sampling = (decoder.tokens, logits[0]) if takes_ids and logits else None
+    return Script(feeds, caches, sampling, fixed, model.switch)
 
 
 def _dims_of(model: OnnxModel, arrays: Arrays) -> dict[str, int]:
+    """The sizes that arrays give the dims. A cache may be a placeholder, so others overrule it."""
     return {
         dim: size
-        for value in model.inputs
+        for value in sorted(model.inputs, key=lambda value: value not in model.caches)
         if value.name in arrays
         for dim, size in zip(
             declared_dims(value), np.asarray(arrays[str(value.name)]).shape, strict=False

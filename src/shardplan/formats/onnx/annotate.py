@@ -5,7 +5,10 @@ from typing import Any
 
 from shardplan.formats.files import dump_json, staged
 from shardplan.formats.onnx.bindings import cache_bindings
-from shardplan.formats.onnx.model import OnnxModel, needs, save_model
+from shardplan.formats.onnx.nodes import needs
+from shardplan.formats.onnx.placed import open_placed, placed_nodes
+from shardplan.formats.onnx.protobuf import save_model
+from shardplan.formats.onnx.session import require_loadable
 from shardplan.model.cluster import Cluster
 from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.result import Source
@@ -17,18 +20,23 @@ _ORT_KINDS = ("cpu", "gpu", "npu", "fpga")
 
 def write_annotated(
     source: Source, problem: PlacementProblem, placement: Placement, path: Path
-) -> tuple[dict[str, str], dict[str, Any] | None]:
-    """Labels each node with its device. Saves and returns the settings and the cache bindings."""
-    model, cluster = OnnxModel(source.path), problem.cluster
-    model.require_weights()
+) -> tuple[dict[str, str], dict[str, Any] | None, list[str]]:
+    """Labels each node with its device, and saves the model.
+
+    Returns the session settings, the cache bindings and notes for the user.
+    """
+    model, cluster = open_placed(source, problem), problem.cluster
     cache = cache_bindings(model, source, problem, placement)
-    labels = dict(zip(model.placed_nodes(problem), placement, strict=True))
-    for node in reversed(model.order):
-        for value in needs(node):
-            if (producer := value.producer()) and model.is_folded(producer) and node in labels:
-                labels[producer] = labels[node]
-    for node, device in labels.items():
-        node.metadata_props["layer_ann"] = f"d{device}"
+    nodes = (node for _, node in placed_nodes(model, problem))
+    labels = dict(zip(nodes, placement, strict=True))
+    for branch in model.branches.values():
+        for node in reversed(branch.order):
+            if node not in labels:
+                continue
+            branch.originals.get(node, node).metadata_props["layer_ann"] = f"d{labels[node]}"
+            for value in needs(node):
+                if (producer := value.producer()) and branch.is_folded(producer):
+                    labels[producer] = labels[node]
     # The CPU needs a rule too: a node without one goes to the first provider that takes it.
     rules: dict[str, list[str]] = {}
     for device in sorted(set(labels.values())):
@@ -37,10 +45,11 @@ def write_annotated(
     model.ir.metadata_props.update(settings)
     with staged(path.absolute().parent, protect=model.files) as scratch:
         save_model(model.ir, scratch / path.name)
+        notes = require_loadable([scratch / path.name], model.path)
         for suffix, document in ((".session.json", settings), (CACHE_SUFFIX, cache)):
             if document:
                 dump_json((scratch / path.name).with_suffix(suffix), document)
-    return settings, cache
+    return settings, cache, notes
 
 
 def _selector(cluster: Cluster, device: int) -> str:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from shardplan.formats.onnx.decoder import Role, find_decoder
+from shardplan.formats.onnx.dims import input_shapes
 from shardplan.formats.onnx.model import OnnxModel
-from shardplan.formats.onnx.shapes import declared_dims
+from shardplan.formats.onnx.placed import placed_nodes
 from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.result import Source
 
@@ -19,11 +20,15 @@ def cache_bindings(
     if decoder := find_decoder(model):
         context = context or sum(decoder.lengths(dims))
         dims |= {name: context for name, role in decoder.roles.items() if role is Role.PAST}
-    nodes = model.placed_nodes(problem)
-    homes = {v: home for node, home in zip(nodes, placement, strict=True) for v in node.outputs}
+    homes = {
+        value.name: home
+        for (_, node), home in zip(placed_nodes(model, problem), placement, strict=True)
+        for value in node.outputs
+    }
+    shapes = input_shapes(model, dims)
     tensors = []
     for past, present in model.caches.items():
-        device = problem.cluster.devices[homes[present]]
+        device = problem.cluster.devices[homes[present.name]]
         tensors.append(
             {
                 "past": past.name,
@@ -31,9 +36,7 @@ def cache_bindings(
                 "device": device.name,
                 "kind": device.kind,
                 "dtype": past.dtype.numpy().name if past.dtype else None,
-                "shape": [
-                    dims[dim] if isinstance(dim, str) else dim for dim in declared_dims(past)
-                ],
+                "shape": list(shapes[str(past.name)]),
             }
         )
     shared = source.settings.get("shared_cache", False)

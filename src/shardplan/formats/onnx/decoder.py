@@ -1,13 +1,17 @@
 """Recognises a model that generates tokens, and what each of its symbolic dims stands for."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from shardplan.formats.files import reading
+from shardplan.formats.onnx.dims import declared_dims, symbolic_dims
 from shardplan.formats.onnx.model import OnnxModel
-from shardplan.formats.onnx.shapes import declared_dims, infer_shapes, symbolic_dims
+from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.model.errors import InputError
+
+_OF_THE_ENCODER = re.compile(r"encoder|cross")
+"""Names an input that describes the source sequence, which does not grow as tokens are made."""
 
 _COSINE_TABLE = {
     ("com.microsoft", "GroupQueryAttention"): slice(7, 8),
@@ -38,6 +42,8 @@ class Decoder:
         By dim name.
     max_context
         The positions that its rotary tables cover, if it has any.
+    has_encoder
+        Whether it attends to an encoder's output, and so starts from one token.
     """
 
     tokens: str
@@ -46,6 +52,7 @@ class Decoder:
     roles: Mapping[str, Role]
     head_sizes: Mapping[str, int]
     max_context: int | None
+    has_encoder: bool
 
     def size(self, role: Role, dims: Mapping[str, int]) -> int | None:
         """What `dims` say about a role."""
@@ -77,10 +84,28 @@ class Decoder:
             raise InputError(f"{past} past and {new} new tokens do not make a total of {total}")
         return new, past
 
+    def branch_dims(self, dims: Mapping[str, int], with_past: bool) -> dict[str, int]:
+        """The run that `dims` describe or, for a merged decoder's other branch, one next to it."""
+        new, past = self.lengths(dims)
+        if not with_past:
+            return self.step_dims(dims, new, 0)
+        return self.step_dims(dims, new, past) if past else self.step_dims(dims, 1, new)
+
+
+def has_past(decoder: Decoder | None, dims: Mapping[str, int]) -> bool:
+    """Whether a run at these dims continues a cache, which selects a merged decoder's branch."""
+    return decoder is None or decoder.lengths(dims)[1] > 0
+
+
+def is_of_the_encoder(name: object) -> bool:
+    return bool(_OF_THE_ENCODER.search(str(name)))
+
 
 def find_decoder(model: OnnxModel) -> Decoder | None:
     """None unless the model has a cache that grows, and an input for its tokens."""
-    others = {str(v.name): v for v in model.inputs if v not in model.caches and v.shape}
+    own = [value for value in model.inputs if not is_of_the_encoder(value.name)]
+    growing = [past for past in model.caches if past in own]
+    others = {str(value.name): value for value in own if value not in model.caches and value.shape}
     mask = next((name for name in others if "mask" in name), None)
     positions = next((name for name in others if "position" in name), None)
     sequences = [
@@ -88,7 +113,7 @@ def find_decoder(model: OnnxModel) -> Decoder | None:
         for name, value in others.items()
         if name not in (mask, positions) and len(declared_dims(value)) > 1
     ]
-    if not model.caches or not sequences:
+    if not growing or not sequences:
         return None
     tokens = next((name for name in sequences if name.startswith("input")), sequences[0])
     axes = [
@@ -97,7 +122,7 @@ def find_decoder(model: OnnxModel) -> Decoder | None:
         *((others[name], -1, Role.NEW) for name in others if name == positions),
         *((others[name], -1, Role.TOTAL) for name in others if name == mask),
         *((value, 0, Role.BATCH) for value in model.inputs),
-        *((past, -2, Role.PAST) for past in model.caches),
+        *((past, -2, Role.PAST) for past in growing),
         *((past, -1, Role.HEAD) for past in model.caches),
     ]
     roles: dict[str, Role] = {}
@@ -108,32 +133,28 @@ def find_decoder(model: OnnxModel) -> Decoder | None:
     if Role.PAST not in roles.values():
         return None
     head_sizes = _head_sizes(model, roles) if Role.HEAD in roles.values() else {}
-    return Decoder(
-        tokens, mask, positions, roles, head_sizes, min(_table_rows(model), default=None)
-    )
+    max_context = min(_table_rows(model), default=None)
+    has_encoder = len(own) < len(model.inputs)
+    return Decoder(tokens, mask, positions, roles, head_sizes, max_context, has_encoder)
 
 
 def _head_sizes(model: OnnxModel, roles: Mapping[str, Role]) -> dict[str, int]:
     """Reads symbolic head sizes off the attention nodes, whose first output does not need them."""
-    probe = model.copy()
-    dim_of = {
-        present.producer(): declared_dims(past)[-1]
-        for past, present in probe.caches.items()
-        if past.shape
-    }
-    with reading(model.path):
-        infer_shapes(probe, {d: int(roles.get(d) is not Role.PAST) for d in symbolic_dims(probe)})
+    model = model.branches.get(True, model)
+    dims = {dim: int(roles.get(dim) is not Role.PAST) for dim in symbolic_dims(model)}
+    shapes = Shapes(model, dims, use_declared=False)
     sizes = {}
-    for node, dim in dim_of.items():
+    for past, present in model.caches.items():
+        node, dim = present.producer(), (declared_dims(past) or [0])[-1]
         if node and isinstance(dim, str) and (heads := node.attributes.get_int("num_heads")):
-            width = (node.outputs[0].shape or [None])[-1]
-            if isinstance(width, int):
+            width = (shapes[node.outputs[0]].shape or [None])[-1]
+            if width is not None:
                 sizes[dim] = width // heads
     return sizes
 
 
 def _table_rows(model: OnnxModel) -> Iterator[int]:
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         for table in node.inputs[_COSINE_TABLE.get((node.domain, node.op_type), slice(0))]:
             if table and table.const_value is not None and len(table.const_value.shape) == 2:
                 yield table.const_value.shape.numpy()[0]

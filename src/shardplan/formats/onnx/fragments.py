@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from shardplan.formats.onnx.model import OnnxModel
-from shardplan.formats.onnx.shapes import infer_shapes
+from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.onnx.weights import listed_array
 from shardplan.model.graph import Operator, Value
 from shardplan.model.sharding.program import Compute, Cut, Rearrange
@@ -20,17 +19,11 @@ Local = Compute | Cut | Rearrange
 class Fragments:
     """Builds models from the operators of one model."""
 
-    def __init__(self, model: OnnxModel, dims: Mapping[str, int]) -> None:
-        self._model = model
-        self._nodes = {name: node for node, name in model.names.items()}
-        inferred = model.copy()
-        infer_shapes(inferred, dims)
-        self._sequences = {
-            value.name: value.type
-            for node in inferred.graph
-            for value in node.outputs
-            if isinstance(value.type, ir.SequenceType)
-        }
+    def __init__(self, shapes: Shapes) -> None:
+        self._model = shapes.model
+        self._nodes = {name: node for node, name in self._model.names.items()}
+        made = (value for node in self._model.graph for value in node.outputs)
+        self._infos = {value.name: shapes[value] for value in (*self._model.graph.inputs, *made)}
 
     def build(
         self,
@@ -69,8 +62,10 @@ class Fragments:
         )
 
     def _declared(self, value: Value) -> ir.Value:
-        if value.name in self._sequences:
-            return ir.Value(name=value.name, type=self._sequences[value.name])
+        if not value.divisible and value.name in self._infos:
+            info = self._infos[value.name]
+            is_fixed = info.is_exact and not info.is_sequence
+            return info.declare(ir.Value(name=value.name), info.shape if is_fixed else None)
         return ir.val(value.name, ir.DataType.from_numpy(np.dtype(value.dtype)), value.shape)
 
     def _node(
@@ -85,6 +80,7 @@ class Fragments:
             operands,
             attributes,
             domain=operator.domain,
+            overload=original.overload if original else "",
             outputs=results,
             name=operator.name or results[0].name,
         )

@@ -8,59 +8,58 @@ from typing import Any
 import onnx_ir as ir
 
 from shardplan.formats.files import reading
-from shardplan.formats.onnx.model import OnnxModel, captures, positions, subgraphs
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.nodes import captures, positions
 from shardplan.formats.onnx.profile import NodeRecord, Profile
-from shardplan.formats.onnx.shapes import infer_shapes, known_integers
+from shardplan.formats.onnx.shapes.inference import Shapes
+from shardplan.formats.onnx.shapes.info import STRING_BYTES, Info, from_value
 from shardplan.formats.quantities import MAX_BYTES
-from shardplan.model.errors import InputError
+from shardplan.model.errors import InputError, some_of
 from shardplan.model.graph import Graph, Operator, Value
 
 _NOT_PLAIN = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS, ir.AttributeType.TENSOR)
 
 
-def to_graph(model: OnnxModel, dims: Mapping[str, int], profile: Profile | None = None) -> Graph:
-    """Infers the model's shapes in place. Those that depend on data come from `profile`."""
-    with reading(model.path):
-        infer_shapes(model, dims)
-        if profile and (difference := shape_difference(model, profile)):
-            raise InputError(f"the profile was recorded at other input sizes: {difference}")
-    return convert(model, profile)
+def to_graph(shapes: Shapes, profile: Profile | None = None) -> Graph:
+    """The graph of a model. Shapes that depend on data come from `profile`, or are refused."""
+    with reading(shapes.model.path):
+        return _Converter(shapes, profile).graph()
 
 
-def convert(model: OnnxModel, profile: Profile | None) -> Graph:
-    """The graph of a model whose shapes are already inferred."""
-    with reading(model.path):
-        return _Converter(model, profile).graph()
+def container_notes(model: OnnxModel) -> list[str]:
+    """Tells the user of inputs whose length nothing declares."""
+    infos = {value.name: from_value(value) for value in model.inputs}
+    if names := [name for name, info in infos.items() if info.is_sequence or info.map_type]:
+        return [f"an input that is a sequence or a map counts as one element: {some_of(names)}"]
+    return []
 
 
-def shape_difference(model: OnnxModel, profile: Profile) -> str | None:
+def shape_difference(shapes: Shapes, profile: Profile) -> str | None:
     """Words the first inferred shape that the profile contradicts, if there is one."""
-    telling = set(model.caches.values())
-    for node, position in positions(model.graph).items():
+    telling = set(shapes.model.caches.values())
+    for node, position in shapes.model.positions.items():
         record = profile.find(node.name, node.op_type, position) if node.name else None
         for value, (_, shape) in zip(node.outputs, record.outputs if record else (), strict=False):
-            if (
-                (value.index() == 0 or value in telling)
-                and value.shape is not None
-                and _is_sized(value)
-            ):
-                inferred = list(value.shape.numpy())
-                if math.prod(inferred) != math.prod(shape):
-                    return (
-                        f"it has {list(shape)} for {value.name!r}, but these dims give {inferred}"
-                    )
+            info = shapes[value]
+            is_certain = info.is_tensor and info.has_shape and info.is_exact
+            is_telling = value.index() == 0 or value in telling
+            if is_certain and is_telling and info.num_elements != math.prod(shape):
+                inferred = list(info.sizes)
+                return f"it has {list(shape)} for {value.name!r}, but these dims give {inferred}"
     return None
 
 
 class _Converter:
-    def __init__(self, model: OnnxModel, profile: Profile | None) -> None:
-        self._model, self._profile = model, profile
+    def __init__(self, shapes: Shapes, profile: Profile | None) -> None:
+        self._shapes = shapes
+        self._model = shapes.model
+        self._profile = profile
 
     def graph(self) -> Graph:
         model = self._model
         sources = (*model.inputs, *model.graph.initializers.values())
-        values = {str(v.name): _value(v, model.storage.get(v)) for v in sources}
-        records = self._records(model.graph)
+        values = {str(value.name): self._value(value, self._shapes[value]) for value in sources}
+        records = self._records(model.positions)
         operators = []
         for node in model.order:
             values |= self._outputs(node, records.get(node), values)
@@ -70,7 +69,7 @@ class _Converter:
                 name, size = f"{operator.name}:weights", sum(w.num_bytes for w in stored)
                 values[name] = Value(name, "uint8", 8, (size,), storage=name)
                 operator = replace(operator, captures=(*operator.captures, name))
-            operators.append(replace(operator, folded=model.is_folded(node)))
+            operators.append(operator)
         return Graph(
             tuple(operators),
             values,
@@ -93,24 +92,27 @@ class _Converter:
             },
             node.domain,
             tuple(str(value.name) for value in captures(node)),
-            tuple(self._body(node, body, values) for body in subgraphs(node)),
+            tuple(self._body(node, body, values) for body in self._shapes.bodies.get(node, ())),
+            trips=self._shapes.trips.get(node, 1),
+            folded=self._model.is_folded(node),
         )
 
     def _body(self, owner: ir.Node, body: ir.Graph, outer: Mapping[str, Value]) -> Graph:
         values = {str(value.name): outer[str(value.name)] for value in captures(owner)}
-        values |= {name: _value(value, name) for name, value in body.initializers.items()}
-        fed = [outer.get(str(value.name)) if value else None for value in owner.inputs]
-        for position, value in enumerate(body.inputs):
-            start = fed[position] if position < len(fed) else None
-            if _is_sized(value):
-                values[str(value.name)] = _value(value)
-            else:  # A loop-carried value that changes shape counts at its first size.
-                values[str(value.name)] = replace(start or Value("", "int64", 64, ()), storage=None)
-        records = self._records(body)
+        for name, value in body.initializers.items():
+            values[name] = replace(self._value(value, self._shapes[value]), storage=name)
+        for value, source in zip(body.inputs, owner.inputs, strict=False):
+            if self._shapes[value].is_complete or not source:
+                info = self._shapes[value].filled(Info(ir.DataType.INT64, ()))
+                values[str(value.name)] = self._value(value, info)
+            else:  # Its source was sized by the profile.
+                values[str(value.name)] = replace(outer[str(source.name)], storage=None)
+        records = self._records(positions(body))
         never_ran = self._profile is not None and not any(records.values())
         operators = []
         for node in body:
-            if never_ran and not all(_is_sized(value) for value in node.outputs if value.name):
+            named = (self._shapes[value] for value in node.outputs if value.name)
+            if never_ran and not all(info.is_complete for info in named):
                 break  # A branch that the profiled run did not take, from here on.
             values |= self._outputs(node, records.get(node), values)
             if node.op_type == "Constant":
@@ -120,11 +122,10 @@ class _Converter:
                 operators.append(self._operator(node, node.name or node.op_type, values))
         return Graph(tuple(operators), values)
 
-    def _records(self, graph: ir.Graph) -> dict[ir.Node, NodeRecord | None]:
+    def _records(self, indices: Mapping[ir.Node, int]) -> dict[ir.Node, NodeRecord | None]:
         if self._profile is None:
             return {}
-        find = self._profile.find
-        return {node: find(node.name, node.op_type, i) for node, i in positions(graph).items()}
+        return {n: self._profile.find(n.name, n.op_type, index) for n, index in indices.items()}
 
     def _outputs(
         self, node: ir.Node, record: NodeRecord | None, values: Mapping[str, Value]
@@ -133,49 +134,63 @@ class _Converter:
         named = [value for value in node.outputs if value.name]
         seen = record.outputs if record and len(record.outputs) == len(named) else []
         for position, value in enumerate(named):
-            name = str(value.name)
-            if isinstance(value.type, ir.SequenceType) and any(node.inputs):
-                # A sequence holds at most what it was built from.
-                size = sum(values[str(v.name)].num_bytes for v in node.inputs if v)
-                outputs[name] = Value(name, "uint8", 8, (size,))
-                continue
-            if seen and not _is_sized(value):
+            info = self._shapes[value]
+            if seen and not info.is_complete:
                 element, shape = seen[position]
-                value.shape = ir.Shape(shape)
-                value.dtype = value.dtype or ir.DataType.__members__.get(
-                    element.upper(), ir.DataType.UNDEFINED
-                )
-            outputs[name] = _value(value, self._model.storage.get(value))
+                dtype = info.dtype or ir.DataType.__members__.get(element.upper())
+                info = Info(dtype or None, shape, is_exact=False)
+            elif not info.is_complete:
+                info = info.filled(self._shapes.declared(value))
+            if info.is_sequence or info.map_type:
+                sources = [values[str(source.name)] for source in node.inputs if source]
+                size = (_container_bytes(info, sources),)
+                info = Info(ir.DataType.UINT8, size, is_exact=False)
+            outputs[str(value.name)] = self._value(value, info)
         return outputs
 
-
-def _is_sized(value: ir.Value) -> bool:
-    typed = value.dtype not in (None, ir.DataType.UNDEFINED, ir.DataType.STRING)
-    return (
-        typed
-        and value.shape is not None
-        and value.shape.is_static()
-        and min(value.shape.numpy(), default=0) >= 0
-    )
-
-
-def _value(value: ir.Value, storage: str | None = None) -> Value:
-    if value.dtype is ir.DataType.STRING:
-        raise InputError(f"tensor {value.name!r} holds strings, whose size is unknown")
-    if value.dtype is None or value.shape is None or not _is_sized(value):
-        node = value.producer()
-        origin = f", from {node.op_type} node {node.name or ''!r}," if node else ""
-        raise InputError(
-            f"the shape of tensor {value.name!r}{origin} cannot be inferred; "
-            "declare it in the model or, for `place`, record it with `shardplan profile` and "
-            "pass the file as --profile"
+    def _value(self, value: ir.Value, info: Info) -> Value:
+        if not info.is_complete:
+            raise InputError(_unknown_shape(value))
+        if info.num_bytes > MAX_BYTES:
+            shape = info.sizes
+            raise InputError(f"tensor {value.name!r} of shape {shape} is above the limit of 1 PiB")
+        dtype = info.dtype or ir.DataType.STRING
+        return Value(
+            str(value.name),
+            dtype.numpy().name,
+            _bits(value, info),
+            info.sizes,
+            self._model.storage.get(value),
+            self._shapes.integers(value) if value.graph is self._model.graph else None,
+            divisible=info.is_tensor and info.is_exact and dtype is not ir.DataType.STRING,
         )
-    shape = tuple(value.shape.numpy())
-    if math.prod(shape) * value.dtype.bitwidth > 8 * MAX_BYTES:
-        raise InputError(f"tensor {value.name!r} of shape {shape} is above the limit of 1 PiB")
-    dtype = value.dtype.numpy().name
-    return Value(
-        str(value.name), dtype, value.dtype.bitwidth, shape, storage, known_integers(value)
+
+
+def _bits(value: ir.Value, info: Info) -> int:
+    """Per element. Stored strings count for their real length where that is above the default."""
+    tensor = value.const_value
+    if isinstance(tensor, ir.StringTensor) and tensor.size:
+        return max(info.bits, 8 * math.ceil(tensor.nbytes / tensor.size))
+    return info.bits
+
+
+def _container_bytes(info: Info, sources: list[Value]) -> int:
+    """The size of a sequence or a map. An unknown one holds at most what it was built from."""
+    if info.items is not None and all(item.has_shape for item in info.items):
+        return sum(item.num_bytes for item in info.items)
+    if info.map_type:
+        return max((STRING_BYTES * source.num_elements for source in sources), default=0)
+    return sum(source.num_bytes for source in sources)
+
+
+def _unknown_shape(value: ir.Value) -> str:
+    node = value.producer()
+    origin = f", from {node.op_type} node {node.name or ''!r}," if node else ""
+    names = [dim.value for dim in value.shape or () if not isinstance(dim, int) and dim.value]
+    way = f"add --dim {names[0]}=N" if names else "declare it in the model"
+    return (
+        f"the shape of tensor {value.name!r}{origin} does not follow from the input shapes; "
+        f"{way} or, for `place`, record it with `shardplan profile` and pass the file as --profile"
     )
 
 

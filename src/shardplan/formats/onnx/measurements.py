@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from shardplan.formats.onnx.model import OnnxModel, needs, positions, subgraphs
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.nodes import needs, subgraphs
 from shardplan.formats.onnx.profile import Profile
 from shardplan.formats.onnx.stats import row_name
 from shardplan.model.errors import InputError, some_of
@@ -18,7 +19,7 @@ def match_times(model: OnnxModel, profile: Profile) -> tuple[MeasuredTimes, list
     """Seconds by device kind and node name, and notes on the nodes without a time."""
     times: dict[str, dict[str, float]] = defaultdict(dict)
     unmatched = []
-    for node, position in positions(model.graph).items():
+    for node, position in model.positions.items():
         if record := profile.find(node.name, node.op_type, position):
             for kind in record.runs:
                 times[kind][model.names[node]] = record.seconds(kind)
@@ -39,16 +40,20 @@ def match_charges(model: OnnxModel, rows: Mapping[str, int]) -> tuple[dict[str, 
     charges: dict[str, int] = {}
     deferred: dict[ir.Node | None, int] = {}
     unmatched = []
-    for node in model.order:
-        inner = [step for body in subgraphs(node) for step in body.all_nodes()]
-        found = [unused.pop(key) for key in map(_row_name, [node, *inner]) if key in unused]
-        charge = sum(found) + sum(deferred.pop(value.producer(), 0) for value in needs(node))
-        if model.is_folded(node):
-            deferred[node] = charge
-        elif found:
-            charges[model.names[node]] = charge
-        else:
-            unmatched.append(model.names[node])
+    for branch in model.branches.values():
+        for node in branch.order:
+            inner = [step for body in subgraphs(node) for step in body.all_nodes()]
+            keys = [_row_name(branch.originals.get(step, step)) for step in (node, *inner)]
+            found = [rows[key] for key in keys if key in rows]
+            for key in keys:
+                unused.pop(key, None)
+            charge = sum(found) + sum(deferred.pop(value.producer(), 0) for value in needs(node))
+            if branch.is_folded(node):
+                deferred[node] = charge
+            elif found:
+                charges[branch.names[node]] = charge
+            else:
+                unmatched.append(branch.names[node])
     if not charges:
         raise InputError(f"no row of the statistics belongs to {model.path.name}; {_ADVICE}")
     notes = []

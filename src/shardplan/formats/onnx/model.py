@@ -3,28 +3,24 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from shardplan.formats.files import reading
-from shardplan.formats.onnx.external import (
-    initializers,
-    link_external_data,
-    replace_in_attributes,
-)
+from shardplan.formats.onnx.external import link_external_data
+from shardplan.formats.onnx.functions import inline_functions
+from shardplan.formats.onnx.merged import branch_suffix, find_switch, take_branch
+from shardplan.formats.onnx.nodes import is_random, needs, positions, subgraphs, unique_names
+from shardplan.formats.onnx.protobuf import load_model
 from shardplan.model.errors import InputError, some_of
-from shardplan.model.placement.problem import PlacementProblem
+from shardplan.model.graph import VIEW_OPERATORS
 
-MAX_NODES = 200_000
-_MAX_MODEL_BYTES = 2**31
-"""The most that protobuf reads. Larger models keep their weights in other files."""
+_NEVER_FOLDED = re.compile(r"DequantizeLinear|.*Sequence.*|Optional.*")
+"""ONNX Runtime keeps quantised weights packed, and stores only tensors."""
 
-_VIEWS = frozenset({"Transpose", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
-_INLINE_LIMIT = 2**30
 _CACHE_WORD = re.compile(r"(past|present)(_key_values?)?")
 _CACHE_INPUTS = {"GroupQueryAttention": slice(3, 5), "MultiHeadAttention": slice(6, 8)}
 
@@ -33,20 +29,65 @@ logging.getLogger("onnx_ir.serde").addHandler(logging.NullHandler())
 
 
 class OnnxModel:
-    """A model opened without reading its external data."""
+    """A model opened without reading its external data.
 
-    def __init__(self, path: Path) -> None:
+    Parameters
+    ----------
+    planned
+        The names of nodes that a stored plan or a pin refers to. They stay as they are: not
+        inlined, not folded into weights, and not split into branches.
+
+    Attributes
+    ----------
+    when
+        For one branch of a merged decoder, the value of the input that selects it.
+    originals
+        For such a branch, the node of the whole model that each node stands for.
+    """
+
+    def __init__(self, path: Path, planned: Collection[str] = ()) -> None:
         self.path = path
+        self.planned = frozenset(planned)
+        self.when: dict[str, bool] = {}
+        self.originals: dict[ir.Node, ir.Node] = {}
         with reading(path):
-            self.ir = _load(path)
+            self.ir = load_model(path)
             self._external = link_external_data(self.ir, path)
+            inline_functions(self.ir, self.planned)
             self._check()
 
-    def copy(self) -> "OnnxModel":
-        """A model with the same weights, whose shapes can be set without changing this one's."""
-        twin = OnnxModel.__new__(OnnxModel)
-        twin.path, twin.ir, twin._external = self.path, self.ir.clone(), self._external
-        return twin
+    @cached_property
+    def switch(self) -> str | None:
+        """For a merged decoder, the name of the input that selects its branch."""
+        node = find_switch(self.graph) if self.caches and not self.when else None
+        if node is None or self.names[node] in self.planned:
+            return None
+        return str(needs(node)[0].name)
+
+    @cached_property
+    def branches(self) -> dict[bool | None, "OnnxModel"]:
+        """The models to plan: each branch of a merged decoder, or else this one under None."""
+        if self.switch is None:
+            return {None: self}
+        return {taken: self._branch(self.switch, taken) for taken in (False, True)}
+
+    def _branch(self, switch: str, taken: bool) -> "OnnxModel":
+        branch = OnnxModel.__new__(OnnxModel)
+        branch.path = self.path
+        branch.planned = self.planned
+        branch.when = {switch: taken}
+        branch._external = self._external
+        branch.ir = self.ir.clone()
+        branch.originals = dict(zip(branch.graph.all_nodes(), self.graph.all_nodes(), strict=True))
+        take_branch(branch.graph, taken)
+        with reading(self.path):
+            branch._check()
+        return branch
+
+    @property
+    def suffix(self) -> str:
+        """What tells this branch's nodes from those of the other, which have the same names."""
+        return "".join(branch_suffix(taken) for taken in self.when.values())
 
     @property
     def graph(self) -> ir.Graph:
@@ -59,14 +100,13 @@ class OnnxModel:
 
     @cached_property
     def names(self) -> dict[ir.Node, str]:
-        """A unique name per node: its own or, failing that, one made from its first output."""
-        counts = Counter(node.name for node in self.graph)
-        return {
-            node: node.name
-            if node.name and counts[node.name] == 1
-            else f"{node.name or node.op_type}:{next((v.name for v in node.outputs if v.name), '')}"
-            for node in self.graph
-        }
+        """A unique name for each node."""
+        return {node: name + self.suffix for node, name in unique_names(self.graph).items()}
+
+    @cached_property
+    def positions(self) -> dict[ir.Node, int]:
+        """ONNX Runtime's index for each node, which follows the file's order."""
+        return positions(self.graph)
 
     @cached_property
     def order(self) -> list[ir.Node]:
@@ -74,7 +114,7 @@ class OnnxModel:
 
         It searches depth first from the nodes without consumers, later nodes in the file first.
         """
-        number = positions(self.graph)
+        number = self.positions
         feeders = {
             node: sorted(
                 {p for v in needs(node) if (p := v.producer()) in number}, key=number.__getitem__
@@ -96,18 +136,31 @@ class OnnxModel:
 
     @cached_property
     def storage(self) -> dict[ir.Value, str]:
-        """For each weight or view of a weight, the name of the tensor that is stored."""
+        """For each weight, the name of the tensor that is stored.
+
+        What is computed from weights alone is a weight too, since ONNX Runtime folds it when it
+        loads the model. A view of a weight, such as its transpose, names the one that it shows.
+        """
         storage = {value: name for name, value in self.graph.initializers.items()}
         for node in self.order:
             given = [value for value in node.inputs if value is not None]
-            if node.domain or len(node.outputs) != 1 or node.outputs[0].is_graph_output():
+            if not all(value in storage for value in given) or not self._can_fold(node):
                 continue
-            if all(value in storage for value in given):
-                if node.op_type in ("Constant", "ConstantOfShape"):
-                    storage[node.outputs[0]] = str(node.outputs[0].name)
-                elif node.op_type in _VIEWS and given:
-                    storage[node.outputs[0]] = storage[given[0]]
+            if node.op_type in VIEW_OPERATORS and given and node.outputs:
+                storage[node.outputs[0]] = storage[given[0]]
+            else:
+                storage |= {value: value.name for value in node.outputs if value.name}
         return storage
+
+    def _can_fold(self, node: ir.Node) -> bool:
+        return not (
+            node.domain
+            or subgraphs(node)
+            or is_random(node)
+            or _NEVER_FOLDED.fullmatch(node.op_type)
+            or self.names[node] in self.planned
+            or any(value.is_graph_output() for value in node.outputs)
+        )
 
     @cached_property
     def caches(self) -> dict[ir.Value, ir.Value]:
@@ -129,13 +182,6 @@ class OnnxModel:
                 if past in inputs and present.is_graph_output():
                     pairs[past] = present
         return pairs
-
-    def placed_nodes(self, problem: PlacementProblem) -> list[ir.Node]:
-        """The nodes of a problem that was made from this model, in its order."""
-        nodes = {name: node for node, name in self.names.items()}
-        if unknown := [node.name for node in problem.nodes if node.name not in nodes]:
-            raise InputError(f"{self.path} has no node {unknown[0]!r}")
-        return [nodes[node.name] for node in problem.nodes]
 
     def is_folded(self, node: ir.Node) -> bool:
         return any(value in self.storage for value in node.outputs)
@@ -160,72 +206,25 @@ class OnnxModel:
             raise InputError("not an ONNX model, or a truncated one: it has no graph or no opset")
         known = {*self.graph.inputs, *self.graph.initializers.values()}
         for node in self.order:
-            for value in set(needs(node)) - known:
-                cause = "on a cycle" if value.producer() else "never produced"
+            if early := [value for value in needs(node) if value not in known]:
+                cause = "on a cycle" if early[0].producer() else "never produced"
                 raise InputError(
-                    f"node {self.names[node]!r} reads {value.name!r}, which is {cause}"
+                    f"node {self.names[node]!r} reads {early[0].name!r}, which is {cause}"
                 )
             known.update(node.outputs)
         if len(self.order) < len(self.graph):
             raise InputError("the graph has a cycle")
-        for value in set(self.graph.outputs) - known:
-            raise InputError(f"output {value.name!r} is never produced")
+        if missing := [value for value in self.graph.outputs if value not in known]:
+            raise InputError(f"output {missing[0].name!r} is never produced")
         names = Counter(value.name for value in known if value.name)
-        for name in (name for name, count in names.items() if count > 1):
-            raise InputError(f"two tensors are named {name!r}")
-
-
-def _load(path: Path) -> ir.Model:
-    if path.stat().st_size >= _MAX_MODEL_BYTES:
-        raise InputError("larger than ONNX's limit of 2 GiB; save its weights as external data")
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise InputError("not an ONNX model, or a truncated one") from error
-    if len(proto.graph.node) > MAX_NODES:
-        raise InputError(f"a model may have {MAX_NODES:,} nodes, not {len(proto.graph.node):,}")
-    try:
-        return ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise InputError(f"not a valid ONNX model: {cause!s:.200}") from error
-
-
-def positions(graph: ir.Graph) -> dict[ir.Node, int]:
-    """ONNX Runtime's node indices: file order without the Constant nodes."""
-    return {node: i for i, node in enumerate(n for n in graph if n.op_type != "Constant")}
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    attributes = node.attributes.values()
-    return [attr.as_graph() for attr in attributes if attr.type is ir.AttributeType.GRAPH]
-
-
-def captures(node: ir.Node) -> list[ir.Value]:
-    """The values that a node's subgraphs take from outside."""
-    found: dict[ir.Value, None] = {}
-    for body in subgraphs(node):
-        local = {*body.inputs, *body.initializers.values(), *(v for n in body for v in n.outputs)}
-        used = [*(value for inner in body for value in needs(inner)), *body.outputs]
-        found |= dict.fromkeys(value for value in used if value not in local)
-    return list(found)
-
-
-def needs(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None] + captures(node)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise InputError(f"two tensors are named {repeated[0]!r}")
+        try:
+            self.graph.sort()
+        except ValueError as error:
+            raise InputError("a subgraph has a cycle") from error
 
 
 def model_file(output: Path) -> Path:
     """Where one model is exported: an output that is not named .onnx is a folder."""
     return output if output.suffix.lower() == ".onnx" else output / "model.onnx"
-
-
-def save_model(model: ir.Model, path: Path) -> None:
-    """Saves a model, with a data file beside it if its weights are external or large."""
-    replace_in_attributes(model, lambda tensor: ir.tensor(tensor.numpy().copy(), name=tensor.name))
-    tensors = [value.const_value for value in initializers(model) if value.const_value is not None]
-    large = sum(tensor.nbytes for tensor in tensors) > _INLINE_LIMIT
-    external = large or any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if external else None)

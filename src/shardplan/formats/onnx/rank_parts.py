@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 from shardplan.formats.files import dump_json, staged
 from shardplan.formats.onnx.fragments import Fragments, Local, as_compute
-from shardplan.formats.onnx.model import OnnxModel, save_model
+from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.parts import MANIFEST
+from shardplan.formats.onnx.protobuf import save_model
+from shardplan.formats.onnx.session import require_loadable
+from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.onnx.weights import Weights
+from shardplan.formats.schema import without_empty
 from shardplan.model.graph import Value
 from shardplan.model.reshard.layout import Layout
 from shardplan.model.reshard.steps import StepKind
@@ -32,11 +36,13 @@ class _Part(NamedTuple):
 
 
 def write_rank_parts(
-    model_path: Path, dims: Mapping[str, int], problem: ModelProblem, plan: ModelPlan, folder: Path
-) -> dict[str, Any]:
-    """Writes the parts and their manifest into `folder`, and returns the manifest."""
-    model = OnnxModel(model_path)
-    weights, fragments = Weights(model, problem.flow), Fragments(model, dims)
+    model: OnnxModel, dims: Mapping[str, int], problem: ModelProblem, plan: ModelPlan, folder: Path
+) -> tuple[dict[str, Any], list[str]]:
+    """Writes the parts and their manifest into `folder`, once ONNX Runtime has loaded the parts.
+
+    Returns the manifest, and notes for the user.
+    """
+    weights, fragments = Weights(model, problem.flow), Fragments(Shapes(model, dims))
     programs = [Program(problem, plan, rank) for rank in plan.mesh.devices]
     parts: list[dict[str, Any]] = []
     with staged(folder, protect=model.files) as scratch:
@@ -49,12 +55,14 @@ def write_rank_parts(
                     {
                         "file": name,
                         "device": problem.cluster.names[rank],
+                        **without_empty(when=model.when),
                         "rank": rank,
                         "stage": stage,
                         "inputs": [value.name for value in inputs],
                         "outputs": [value.name for value in outputs],
                     }
                 )
+        notes = require_loadable(sorted(scratch.glob("*.onnx")), model.path)
         manifest = {
             "format": "shardplan-shards",
             "version": 1,
@@ -70,7 +78,7 @@ def write_rank_parts(
             ],
         }
         dump_json(scratch / MANIFEST, manifest)
-    return manifest
+    return manifest, notes
 
 
 def _stages(program: Program) -> Iterator[_Stage]:

@@ -6,7 +6,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from shardplan.formats.files import staged
-from shardplan.formats.onnx.model import OnnxModel, save_model
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.protobuf import save_model
+from shardplan.formats.onnx.session import require_loadable
 from shardplan.model.reshard.boxes import Box, Shape
 from shardplan.model.reshard.layout import Layout
 from shardplan.model.sharding.model_problem import ModelPlan, ModelProblem
@@ -15,10 +17,10 @@ _FIRST_IR_VERSION = 11
 
 
 def write_sharding_specs(
-    model_path: Path, problem: ModelProblem, plan: ModelPlan, path: Path
-) -> None:
-    """Gives each operator the layouts in which it reads and writes its tensors."""
-    model, options = OnnxModel(model_path), problem.options[plan.mesh]
+    model: OnnxModel, problem: ModelProblem, plan: ModelPlan, path: Path
+) -> list[str]:
+    """Gives each operator the layouts in which it reads and writes. Returns notes for the user."""
+    options = problem.options[plan.mesh]
     model.require_weights()
     model.ir.ir_version = max(model.ir.ir_version, _FIRST_IR_VERSION)
     taken = {configuration.name for configuration in model.ir.device_configurations}
@@ -42,6 +44,7 @@ def write_sharding_specs(
         )
     with staged(path.absolute().parent, protect=model.files) as scratch:
         save_model(model.ir, scratch / path.name)
+        return require_loadable([scratch / path.name], model.path)
 
 
 def _spec(value: ir.Value, shape: Shape, layout: Layout) -> ir.ShardingSpec:

@@ -7,11 +7,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.shapes.one_node import NodeEvaluator
 from shardplan.model.errors import InputError
-from shardplan.model.graph import Value
+from shardplan.model.graph import VIEW_OPERATORS, Value
 from shardplan.model.reshard.boxes import index
 from shardplan.model.sharding.dataflow import Dataflow
-from shardplan.model.sharding.program import Rearrange, Share
+from shardplan.model.sharding.program import Share
 
 
 class Weights:
@@ -20,6 +21,7 @@ class Weights:
     def __init__(self, model: OnnxModel, flow: Dataflow) -> None:
         model.require_weights()
         self._flow = flow
+        self._evaluator = NodeEvaluator(model.ir)
         self._stored = {str(value.name): value for value in model.storage}
 
     def __contains__(self, value: Value) -> bool:
@@ -30,18 +32,25 @@ class Weights:
         return np.array(self._whole(share.whole)[index(share.box)], order="C")
 
     def _whole(self, value: Value) -> NDArray[Any]:
-        if not value.storage:
-            return listed_array(value)
-        if views := self._flow.views(value.name):
-            last = Rearrange.of(views[-1], views[-1].input(0), value)
-            return last.apply(self._whole(last.source))
-        stored = self._stored[value.name]
-        if (node := stored.producer()) and node.op_type == "ConstantOfShape":
+        return self._content(self._stored[value.name]) if value.storage else listed_array(value)
+
+    def _content(self, weight: ir.Value) -> NDArray[Any]:
+        """Views and fills take no memory here. Any other folded node is run."""
+        node, value = weight.producer(), self._flow.graph.values[str(weight.name)]
+        if node is None or node.op_type == "Constant":
+            if (tensor := ir.convenience.get_const_tensor(weight)) is None:
+                raise InputError(f"the weight {weight.name!r} has no data")
+            return tensor.numpy()
+        if node.op_type == "ConstantOfShape":
             fill = node.attributes.get_tensor("value", ir.tensor(np.zeros(1, np.float32)))
             return np.broadcast_to(fill.numpy().reshape(()), value.shape)
-        if (tensor := ir.convenience.get_const_tensor(stored)) is None:
-            raise InputError(f"the weight {value.name!r} has no data")
-        return tensor.numpy()
+        given = {at: self._content(source) for at, source in enumerate(node.inputs) if source}
+        if node.op_type == "Transpose":
+            return given[0].transpose(node.attributes.get_ints("perm"))
+        if node.op_type in VIEW_OPERATORS:
+            return given[0].reshape(value.shape)
+        result: NDArray[Any] = self._evaluator.run(node, given)[weight.index() or 0]
+        return result
 
 
 def listed_array(value: Value) -> NDArray[Any]:

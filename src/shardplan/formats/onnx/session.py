@@ -1,0 +1,111 @@
+"""ONNX Runtime sessions that take every dtype, and whose failures are readable."""
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from shardplan.model.errors import InputError
+
+_NUMPY_LACKS = {
+    f"tensor({dtype.name.lower()})": dtype
+    for dtype in ir.DataType
+    if dtype is not ir.DataType.UNDEFINED and dtype.numpy().type.__module__ == "ml_dtypes"
+}
+"""bfloat16, float8, int4 and the like, by ONNX Runtime's name. They cross to it as raw bytes."""
+
+
+class OrtSession:
+    """A model on the CPU, unoptimised by default: fusions differ between a model and its parts."""
+
+    def __init__(
+        self,
+        model: Path | bytes,
+        options: ort.SessionOptions | None = None,
+        optimise: bool = False,
+    ) -> None:
+        self._name = model.name if isinstance(model, Path) else "a part of the model"
+        options = options or ort.SessionOptions()
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        with self._explaining("load"):
+            self.native = ort.InferenceSession(
+                model, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+
+    def run(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """Feeds the model the tensors that it takes, and returns its outputs by name."""
+        outputs = self.native.get_outputs()
+        plain = [output.name for output in outputs if output.type not in _NUMPY_LACKS]
+        raw = [output.name for output in outputs if output.type in _NUMPY_LACKS]
+        feeds = {}
+        results: dict[str, Any] = {}
+        with self._explaining("run"):
+            for value in self.native.get_inputs():
+                tensor = tensors[value.name]
+                feeds[value.name] = _to_ort(tensor) if value.type in _NUMPY_LACKS else tensor
+            if plain:
+                results |= zip(plain, self.native.run(plain, feeds), strict=True)
+            if raw:
+                values = {name: _to_ort(tensor) for name, tensor in feeds.items()}
+                made = self.native.run_with_ort_values(raw, values)
+                results |= zip(raw, map(_from_ort, made), strict=True)
+        return {output.name: results[output.name] for output in outputs}
+
+    @contextmanager
+    def _explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # ONNX Runtime's errors share no narrower base class.
+            cause = " ".join(str(error).split())
+            raise InputError(f"ONNX Runtime cannot {action} {self._name}: {cause}") from error
+
+
+def kernel_session(model: bytes) -> OrtSession:
+    """A session that is quick to start, has no threads and keeps no memory between runs."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    return OrtSession(model, options)
+
+
+def require_loadable(written: list[Path], original: Path) -> list[str]:
+    """Loads exported models as a stock session does, and raises if one is at fault.
+
+    Returns a note for the user if the original does not load here either, as when it needs a GPU.
+    """
+    try:
+        for file in written:
+            OrtSession(file, optimise=True)
+    except InputError as fault:
+        try:
+            OrtSession(original, optimise=True)
+        except InputError as error:
+            return [f"the export could not be checked, since {error}"]
+        raise fault
+    return []
+
+
+def _to_ort(array: NDArray[Any] | ort.OrtValue) -> ort.OrtValue:
+    if isinstance(array, ort.OrtValue):
+        return array
+    tensor = ir.tensor(np.asarray(array))
+    packed = tensor.tobytes()
+    value = ort.OrtValue.ortvalue_from_shape_and_type(list(array.shape), int(tensor.dtype))
+    ctypes.memmove(value.data_ptr(), packed, len(packed))
+    return value
+
+
+def _from_ort(value: ort.OrtValue) -> NDArray[Any]:
+    packed = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    proto = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=packed)
+    return np.array(ir.serde.TensorProtoTensor(proto).numpy())
