@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from shardplan.formats.onnx.shapes.constant_dims import declare_scan_outputs
 from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.onnx.weights import listed_array
 from shardplan.model.graph import Operator, Value
@@ -20,6 +21,7 @@ class Fragments:
     """Builds models from the operators of one model."""
 
     def __init__(self, shapes: Shapes) -> None:
+        declare_scan_outputs(shapes)
         self._model = shapes.model
         self._nodes = {name: node for node, name in self._model.names.items()}
         made = (value for node in self._model.graph for value in node.outputs)

@@ -14,7 +14,7 @@ from shardplan.formats.onnx.nodes import needs
 from shardplan.formats.onnx.placed import open_placed, placed_nodes
 from shardplan.formats.onnx.protobuf import MAP_TYPE, save_model
 from shardplan.formats.onnx.session import require_loadable
-from shardplan.formats.onnx.shapes.constant_dims import constant_dims
+from shardplan.formats.onnx.shapes.constant_dims import constant_dims, declare_scan_outputs
 from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.schema import without_empty
 from shardplan.model.errors import InputError
@@ -119,6 +119,7 @@ def _declare_types(shapes: Shapes) -> None:
     An output of the model keeps its declaration, unless a later part reads it or it comes from
     one of two branches: what exporters declare is often untrue, and the part would be refused.
     """
+    declare_scan_outputs(shapes)
     for value, dims in constant_dims(shapes).items():
         info = shapes[value]
         if info.dtype or info.map_type:

@@ -47,6 +47,17 @@ def constant_dims(shapes: Shapes) -> dict[ir.Value, Dims | None]:
     return found
 
 
+def declare_scan_outputs(shapes: Shapes) -> None:
+    """Gives the outputs of each `Scan` body a rank, which ONNX Runtime needs.
+
+    It infers them in a whole model, but may fail to in a part, where constants arrive as inputs.
+    """
+    scans = (node for node in shapes.model.graph.all_nodes() if node.op_type == "Scan")
+    for value in (value for node in scans for body in subgraphs(node) for value in body.outputs):
+        if value.shape is None and shapes[value].shape is not None:
+            shapes[value].declare(value, (None,) * len(shapes[value].sizes))
+
+
 def _would_guess(shapes: Shapes, node: ir.Node) -> bool:
     return not all(shapes[node.inputs[at]].is_constant for at in shape_inputs(node))
 

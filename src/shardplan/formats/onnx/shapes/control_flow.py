@@ -103,7 +103,7 @@ class ControlFlow:
             trips = self._each_trip(body, most, carried, is_steady=trips is not None) or trips
         if trips is None:
             # Its shapes change without a known end, so the body counts at its first size.
-            results = self._trip(body, None, carried)[1:]
+            results = self._trip(body, 0, carried)[1:]
             unknown = [Operand(_without_shape(result.info)) for result in results]
             trips = _Trips(most, unknown[: len(carried)], unknown[len(carried) :], False)
         self._shapes.trips[node] = trips.number

@@ -106,7 +106,7 @@ class NodeEvaluator:
             pairs = zip(outputs, node.outputs, strict=True)
             if all(info.is_complete or not value.name for info, value in pairs):
                 return outputs
-        if objection and all(info.is_complete for info in given):
+        if objection and is_decided and all(info.is_complete for info in given):
             cause = " ".join(str(objection).split())
             raise InputError(
                 f"the shapes do not fit together at {node.op_type} node {node.name or ''!r}: "
