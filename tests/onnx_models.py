@@ -17,12 +17,12 @@ def write_model(path, text, weights=None, external=False, opset=18):
     return path
 
 
-def write_chain(path, external=False):
+def write_chain(path, external=False, view="Identity"):
     """Three products, of which the first and last share one 16,384-byte weight."""
-    text = """chain (float[batch, 64] x) => (float[batch, 64] y) {
+    text = f"""chain (float[batch, 64] x) => (float[batch, 64] y) {{
         [first] a = MatMul(x, tied)
         [middle] b = MatMul(a, own)
-        [flip] flipped = Transpose(tied)
+        [flip] flipped = {view}(tied)
         [last] y = MatMul(b, flipped)
-    }"""
+    }}"""
     return write_model(path, text, {"tied": (64, 64), "own": (64, 64)}, external)

@@ -14,7 +14,7 @@ from shardplan.formats.onnx.session import OrtSession
 from shardplan.formats.onnx.sharded import sharded_graph
 from shardplan.heuristics.placement.layers import find_layers
 from shardplan.model.placement.evaluate import evaluate
-from shardplan.model.work import operator_work
+from shardplan.model.work_rules import operator_work
 from shardplan.runtime.inputs import make_inputs
 from tests.conftest import TINY_LLAMA
 from tests.decoders.models import TINY, TINY_CACHE_PER_TOKEN, write_multi_head, write_unfused

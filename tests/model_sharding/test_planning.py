@@ -134,7 +134,7 @@ def test_the_bound_is_the_least_over_all_meshes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("memory", "reason"), [("100kB", "the weights take at least"), ("500kB", "needs at least")]
+    ("memory", "reason"), [("100kB", "the weights take at least"), ("630kB", "needs at least")]
 )
 def test_too_little_memory_is_proven_and_says_how_much_is_missing(memory, reason):
     result = shard(TINY_LLAMA, cluster="4xh100", memory=memory, mesh=4)

@@ -29,13 +29,15 @@ COMPUTED = {
             { d = Identity(c) u = Concat<axis=0>(v, x) }> }""",
     "a while loop": """<int64 start = {1}, int64 two = {2}, bool on = {1}> {
         count = Size(x)
-        last, y = Loop("", on, start) <body = b (int64 i, bool c, int64 v) => (bool d, int64 u, float[a, 6] o)
+        last, y = Loop("", on, start)
+            <body = b (int64 i, bool c, int64 v) => (bool d, int64 u, float[a, 6] o)
             { u = Mul(v, two) d = Less(u, count) o = Identity(x) }> }""",
     "uneven parts": """<int64 four = {4}, int64 last = {-1}> {
         parts = SplitToSequence<axis=1>(x, four) rest = SequenceAt(parts, last)
         more = SequenceInsert(parts, rest) y = ConcatFromSequence<axis=1>(more) }""",
     "rows stacked again": """{
-        rows = SplitToSequence<keepdims=0>(x) y = ConcatFromSequence<axis=-1, new_axis=1>(rows) }""",
+        rows = SplitToSequence<keepdims=0>(x)
+        y = ConcatFromSequence<axis=-1, new_axis=1>(rows) }""",
 }
 
 

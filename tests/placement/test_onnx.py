@@ -160,7 +160,7 @@ def test_budget_setting(tmp_path):
 
 @pytest.mark.parametrize(("spare", "on_gpu"), [(0, 1), (1, 3)])
 def test_ort_greedy_stops_at_the_first_node_that_fills_the_budget(tmp_path, spare, on_gpu):
-    model = write_chain(tmp_path / "m.onnx")
+    model = write_chain(tmp_path / "m.onnx", view="Transpose")
     stats = tmp_path / "s.csv"
     rows = {
         row_name("first", "", ["x", "tied", "a"]): 10,
@@ -187,7 +187,7 @@ def test_weights_behind_constant_of_shape_are_weights(path):
     assert result.problem.workloads[0].sizes[resident].sum() > 4e6
 
 
-@pytest.mark.parametrize(("count", "memory"), [(2, "1.7MB"), (3, "1.4MB"), (4, "1.3MB")])
+@pytest.mark.parametrize(("count", "memory"), [(2, "2MB"), (3, "1.7MB"), (4, "1.3MB")])
 def test_split_model_matches_the_whole(count, memory):
     result = shardplan.place(
         TINY_LLAMA, cluster=f"{count}xt4", memory=memory, objective="throughput", method="greedy"

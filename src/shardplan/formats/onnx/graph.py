@@ -11,6 +11,7 @@ from shardplan.formats.files import reading
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.nodes import captures, positions
 from shardplan.formats.onnx.profile import NodeRecord, Profile
+from shardplan.formats.onnx.session import dtype_named
 from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.onnx.shapes.info import STRING_BYTES, Info, from_value
 from shardplan.formats.quantities import MAX_BYTES
@@ -137,7 +138,7 @@ class _Converter:
             info = self._shapes[value]
             if seen and not info.is_complete:
                 element, shape = seen[position]
-                dtype = info.dtype or ir.DataType.__members__.get(element.upper())
+                dtype = info.dtype or dtype_named(element)
                 info = Info(dtype or None, shape, is_exact=False)
             elif not info.is_complete:
                 info = info.filled(self._shapes.declared(value))

@@ -34,11 +34,13 @@ def match_times(model: OnnxModel, profile: Profile) -> tuple[MeasuredTimes, list
 def match_charges(model: OnnxModel, rows: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
     """Bytes by node name, and notes on the rows and nodes that found no partner.
 
-    The rows of a subgraph go to its node, and those of a folded node to its first reader.
+    The rows of a subgraph go to its node, and those of a folded node to its first reader. If a
+    folded node was charged for a weight that placed nodes read too, that part goes to their first.
     """
     unused = dict(rows)
     charges: dict[str, int] = {}
-    deferred: dict[ir.Node | None, int] = {}
+    deferred: dict[ir.Value, int] = {}
+    visited: set[ir.Node] = set()
     unmatched = []
     for branch in model.branches.values():
         for node in branch.order:
@@ -47,13 +49,21 @@ def match_charges(model: OnnxModel, rows: Mapping[str, int]) -> tuple[dict[str, 
             found = [rows[key] for key in keys if key in rows]
             for key in keys:
                 unused.pop(key, None)
-            charge = sum(found) + sum(deferred.pop(value.producer(), 0) for value in needs(node))
+            charge = sum(found) + sum(deferred.pop(value, 0) for value in needs(node))
             if branch.is_folded(node):
-                deferred[node] = charge
+                for weight in filter(ir.Value.is_initializer, needs(node)):
+                    size = weight.const_value.nbytes if weight.const_value is not None else 0
+                    readers = set(weight.consumers())
+                    is_first = readers.isdisjoint(visited)
+                    if is_first and size <= charge and not all(map(branch.is_folded, readers)):
+                        deferred[weight] = size
+                        charge -= size
+                deferred[node.outputs[0]] = charge
             elif found:
                 charges[branch.names[node]] = charge
             else:
                 unmatched.append(branch.names[node])
+            visited.add(node)
     if not charges:
         raise InputError(f"no row of the statistics belongs to {model.path.name}; {_ADVICE}")
     notes = []

@@ -70,6 +70,11 @@ class OrtSession:
             raise InputError(f"ONNX Runtime cannot {action} {self._name}: {cause}") from error
 
 
+def dtype_named(name: str) -> ir.DataType | None:
+    """The dtype that ONNX Runtime calls `float` or `tensor(float)`, or None for another type."""
+    return ir.DataType.__members__.get(name.removeprefix("tensor(").removesuffix(")").upper())
+
+
 def kernel_session(model: bytes) -> OrtSession:
     """A session that is quick to start, has no threads and keeps no memory between runs."""
     options = ort.SessionOptions()

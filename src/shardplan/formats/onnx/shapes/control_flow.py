@@ -16,7 +16,7 @@ from shardplan.model.errors import InputError
 if TYPE_CHECKING:
     from shardplan.formats.onnx.shapes.inference import Shapes
 
-_MAX_VISITS = 100_000
+_MAX_VISITS = 20_000
 """A model's loops are followed trip by trip for this many nodes in all."""
 
 _ENDLESS = 2**31
@@ -99,7 +99,8 @@ class ControlFlow:
             most = 0
         trips = self._steady_trips(body, most, carried)
         carries_content = any(operand.content is not None for operand in carried)
-        if trips is None or not trips.is_exact or carries_content:
+        is_limit_known = node.inputs[0] is None or limit.scalar is not None
+        if is_limit_known and (trips is None or not trips.is_exact or carries_content):
             trips = self._each_trip(body, most, carried, is_steady=trips is not None) or trips
         if trips is None:
             # Its shapes change without a known end, so the body counts at its first size.

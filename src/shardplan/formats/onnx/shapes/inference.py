@@ -6,6 +6,7 @@ running the nodes that lead to it, starting from constants and from the shapes f
 does not matter how an exporter spells its shape arithmetic, and no weight is read otherwise.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -33,6 +34,7 @@ _MAX_COMPUTED, _MAX_EXTERNAL = 2**26, 2**16
 """The most elements that a tensor may have to be computed, or read from external data."""
 
 _MEASURING = ("Shape", "Size", "SequenceLength")
+_SHAPE_PRESERVING = re.compile(r"Identity|Cast(Like)?|Sqrt|Log|Exp|Neg|Abs|Not|Relu|Sigmoid|Tanh")
 _UNKNOWN = Info()
 
 
@@ -171,11 +173,12 @@ class Shapes:
         """Fills what is open from the value's declaration."""
         if info.is_complete:
             return info
-        declared = self.declared(value)
+        witness = _with_declared_shape(value)
+        declared = replace(self.declared(witness), dtype=from_value(value).dtype)
         if not self._use_declared:
             return info.filled(replace(declared, shape=None))
         # A name cannot promise the size of something that depends on data.
-        is_named = value.shape is not None and not value.shape.is_static()
+        is_named = witness.shape is not None and not witness.shape.is_static()
         may_vary = is_named and bool(shape_inputs(node) or node in self.bodies)
         return replace(info.filled(declared), is_exact=info.is_exact and not may_vary)
 
@@ -187,6 +190,17 @@ class Shapes:
             with suppress(InputError):  # Whatever needs the content is reported by name.
                 results = self._evaluator.contents(node, contents)
         self._contents.update(zip(node.outputs, results, strict=True))
+
+
+def _with_declared_shape(value: ir.Value) -> ir.Value:
+    """The value or, if it declares no shape, one that is computed from it element by element."""
+    while value.shape is None:
+        readers = (node for node, position in value.uses() if position == 0 and node.outputs)
+        reader = next((n for n in readers if _SHAPE_PRESERVING.fullmatch(n.op_type)), None)
+        if reader is None or reader.domain:
+            break
+        value = reader.outputs[0]
+    return value
 
 
 def _describes_shapes(info: Info) -> bool:

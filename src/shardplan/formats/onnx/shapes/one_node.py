@@ -16,7 +16,7 @@ import onnx_shape_inference as library
 from numpy.typing import NDArray
 
 from shardplan.formats.onnx.protobuf import serialised
-from shardplan.formats.onnx.session import OrtSession, kernel_session
+from shardplan.formats.onnx.session import OrtSession, dtype_named, kernel_session
 from shardplan.formats.onnx.shapes.info import Info, from_array, from_proto, from_value, zeros
 from shardplan.model.errors import InputError
 
@@ -59,6 +59,7 @@ class NodeEvaluator:
         self._opsets = dict(model.opset_imports)
         self._ir_version = max(4, model.ir_version)
         self._shapes: dict[Hashable, list[Info]] = {}
+        self._sessions: dict[Hashable, OrtSession] = {}
         self._contents: dict[Hashable, list[Any]] = {}
 
     def shapes(self, node: ir.Node, inputs: Sequence[Info], contents: Contents) -> list[Info]:
@@ -80,9 +81,13 @@ class NodeEvaluator:
 
     def run(self, node: ir.Node, contents: Contents) -> list[Any]:
         """Runs the node in ONNX Runtime, as `contents` does but without remembering."""
-        inputs = [from_array(contents[at]) if v else Info() for at, v in enumerate(node.inputs)]
-        session = self._session(node, inputs, {})
-        results = session.run({f"input{at}": array for at, array in contents.items()})
+        # Without shapes, since ONNX's inference objects to some that the kernels accept.
+        dtypes = {at: from_array(array).dtype for at, array in contents.items()}
+        inputs = [Info(dtypes.get(at)) for at in range(len(node.inputs))]
+        key = _question(node, {}), tuple(inputs)
+        if key not in self._sessions:
+            self._sessions[key] = self._session(node, inputs, {})
+        results = self._sessions[key].run({f"input{at}": array for at, array in contents.items()})
         return [results.get(f"output{at}") for at in range(len(node.outputs))]
 
     def _infer(self, node: ir.Node, inputs: Sequence[Info], contents: Contents) -> list[Info]:
@@ -139,19 +144,18 @@ class NodeEvaluator:
 
     def _ask_runtime(self, node: ir.Node, inputs: Sequence[Info], contents: Contents) -> list[Info]:
         """Takes the shapes that loading the node gives, or else runs it on zeros."""
-        outputs: dict[str, Info] = {}
-        with suppress(InputError):  # Its operator may exist only on a GPU, or in a plug-in.
-            session = self._session(node, inputs, contents)
-            for output in session.native.get_outputs():
-                name = output.type.removeprefix("tensor(").removesuffix(")").upper()
-                if output.shape and all(isinstance(size, int) for size in output.shape):
-                    outputs[output.name] = Info(ir.DataType.__members__.get(name), (*output.shape,))
-            is_small = sum(info.num_bytes for info in inputs) < _MAX_TRIAL_BYTES
-            if len(outputs) < len(session.native.get_outputs()) and is_small:
-                feeds = {f"input{at}": zeros(info) for at, info in enumerate(inputs)}
-                results = session.run(feeds).items()
-                outputs = {n: from_array(a) for n, a in results if isinstance(a, np.ndarray)}
-        return [outputs.get(f"output{at}", Info()) for at in range(len(node.outputs))]
+        # Either may fail because the operator exists only on a GPU, or in a plug-in.
+        with suppress(InputError):
+            outputs = self._session(node, inputs, contents).native.get_outputs()
+            if all(own.shape and all(isinstance(n, int) for n in own.shape) for own in outputs):
+                found = {own.name: Info(dtype_named(own.type), (*own.shape,)) for own in outputs}
+                return [found.get(f"output{at}", Info()) for at in range(len(node.outputs))]
+        results = [None] * len(node.outputs)
+        if sum(info.num_bytes for info in inputs) < _MAX_TRIAL_BYTES:
+            stand_ins = {at: zeros(inputs[at]) for at, value in enumerate(node.inputs) if value}
+            with suppress(InputError):
+                results = self.run(node, {**stand_ins, **contents})
+        return [from_array(own) if isinstance(own, np.ndarray) else Info() for own in results]
 
     def _session(self, node: ir.Node, inputs: Sequence[Info], stored: Contents) -> OrtSession:
         alone = _alone(node, inputs, stored)
