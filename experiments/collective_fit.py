@@ -13,9 +13,9 @@ from pathlib import Path
 from statistics import median
 
 from shardplan import Cluster, load_cluster
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import Collective
-from shardplan.model.fits import Fit
+from shardplan.model.communication.collectives import Collective
+from shardplan.model.communication.cost import CostModel
+from shardplan.model.communication.fits import Fit
 
 Rows = list[dict[str, str]]
 

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from shardplan.model.result import Limits
-from shardplan.solvers.backend import Request
-from shardplan.solvers.exact import BACKENDS
-from shardplan.solvers.linear import ZERO, LinearModel, weighted_sum
+from shardplan.solvers.core.backend import Request
+from shardplan.solvers.core.exact import BACKENDS
+from shardplan.solvers.core.linear import ZERO, LinearModel, weighted_sum
 
 
 @pytest.mark.parametrize("method", BACKENDS)

@@ -13,7 +13,7 @@ import pytest
 import shardplan
 from shardplan import Constraint, Status
 from shardplan.model.placement.problem import Objective
-from shardplan.solvers.driver import solve
+from shardplan.solvers.core.driver import solve
 from shardplan.solvers.placement.planner import PLANNER
 from tests.conftest import EXAMPLES, TINY_LLAMA
 from tests.placement.random_problems import brute_force, random_problem

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import shardplan
-from shardplan.model.work import Work
+from shardplan.model.operators.work import Work
 from tests.conftest import STORED
 
 PLANS = sorted(STORED.glob("*.plan.json"))

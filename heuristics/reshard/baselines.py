@@ -8,7 +8,7 @@ from shardplan.heuristics.reshard.pathways import (
     gathered_axes,
     pathways_intermediate,
 )
-from shardplan.model.reshard.layout import Axes, Layout, Mesh
+from shardplan.model.layouts.layout import Axes, Layout, Mesh
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.rules import equivalent
 from shardplan.model.reshard.steps import StepKind, Steps, as_groups

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from itertools import islice
 
-from shardplan.heuristics.reshard.tilings import (
+from shardplan.heuristics.reshard.factors import (
     Factor,
     Factors,
     Form,

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardplan.model.collectives import Algorithm, Collective
+from shardplan.model.communication.collectives import Algorithm, Collective
+from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.pieces import Pieces, holders, missing_pieces
 from shardplan.model.reshard.bounds import host_numbers
 from shardplan.model.reshard.costs import transfer_memory
-from shardplan.model.reshard.layout import Ints, Layout
-from shardplan.model.reshard.pieces import Pieces, holders, missing_pieces
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.rules import moves_whole_tiles, possible_rounds
 from shardplan.model.reshard.steps import Groups, Step, StepKind, block_shape, traffic

@@ -3,7 +3,7 @@
 import math
 
 from shardplan.model.errors import ShardplanError
-from shardplan.model.reshard.layout import Axes, Layout, Mesh
+from shardplan.model.layouts.layout import Axes, Layout, Mesh
 
 _REFUSALS = {
     "spec_length": "the two specs differ in length",

@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 from time import monotonic
 
-from shardplan.heuristics.reshard.space import GOAL, START, Edge, Lead, Node, Space
+from shardplan.heuristics.reshard.plan_graph import GOAL, START, Edge, Lead, Node, Space
 from shardplan.model.reshard.evaluate import evaluate
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.rules import equivalent

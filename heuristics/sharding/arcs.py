@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.model.sharding.network import Network
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.model.sharding.ragged import Floats, Ints, Mask, offsets
 
 

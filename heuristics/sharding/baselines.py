@@ -3,11 +3,11 @@
 import numpy as np
 
 from shardplan.heuristics.sharding.arcs import Arcs
+from shardplan.heuristics.sharding.budget import Budget
 from shardplan.heuristics.sharding.consistency import dive
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.result import Limits
-from shardplan.model.sharding.budget import Budget
-from shardplan.model.sharding.network import Network
 from shardplan.model.sharding.problem import Choice, ShardingProblem
 from shardplan.model.sharding.ragged import argmin
 

@@ -4,8 +4,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from shardplan.model.sharding.grouping import Grouping
-from shardplan.model.sharding.network import Network
+from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.grouping import Grouping
 from shardplan.model.sharding.ragged import Floats, Ints, Mask, totals
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from numba.extending import register_jitable
 
 from shardplan.heuristics.sharding.arcs import Arcs
+from shardplan.heuristics.sharding.budget import Budget
 from shardplan.heuristics.sharding.kernel import kernel
-from shardplan.model.sharding.budget import Budget
 from shardplan.model.sharding.ragged import Floats, Ints, Mask, offsets
 
 

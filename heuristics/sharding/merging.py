@@ -5,8 +5,8 @@ Compilers tie the copies of a repeated layer together in this way, so most varia
 
 import numpy as np
 
-from shardplan.model.sharding.grouping import Grouping
-from shardplan.model.sharding.network import Network
+from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.grouping import Grouping
 from shardplan.model.sharding.ragged import Ints, offsets, positions
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from shardplan.heuristics.sharding.arcs import Arcs
+from shardplan.heuristics.sharding.budget import Budget
 from shardplan.heuristics.sharding.consistency import make_consistent
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.dominance import strike_dominated
 from shardplan.heuristics.sharding.merging import merged
-from shardplan.model.sharding.budget import Budget
-from shardplan.model.sharding.network import Network
 from shardplan.model.sharding.ragged import totals
 
 _WORTHWHILE = 0.05

@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from shardplan.model.cluster import Cluster
-from shardplan.model.graph import Graph, Operator
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.operators.graph import Graph, Operator
+from shardplan.model.operators.work_rules import operator_work
 from shardplan.model.placement.problem import Ints, Node, PlacementProblem, Tensor, Workload
-from shardplan.model.work_rules import operator_work
 
 MeasuredTimes = Mapping[str, Mapping[str, float]]
 """Seconds by device kind, then by operator name."""

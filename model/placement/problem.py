@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
 
-from shardplan.model.cluster import Cluster, Link
 from shardplan.model.errors import InputError
+from shardplan.model.hardware.cluster import Cluster, Link
 
 Placement = tuple[int, ...]
 """A plan: the device index of each node."""

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from shardplan.model.cluster import Cluster, Link
+from shardplan.model.hardware.cluster import Cluster, Link
+from shardplan.model.layouts.layout import Ints
+from shardplan.model.layouts.pieces import common_volumes, holdings, most_lacking, volumes
 from shardplan.model.reshard.evaluate import overflows, tile_bytes
-from shardplan.model.reshard.layout import Ints
-from shardplan.model.reshard.pieces import common_volumes, holdings, most_lacking, volumes
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 
 

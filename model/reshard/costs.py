@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import Algorithm, Collective
-from shardplan.model.reshard.boxes import Shape
-from shardplan.model.reshard.layout import Ints, Layout
-from shardplan.model.reshard.pieces import (
+from shardplan.model.communication.collectives import Algorithm, Collective
+from shardplan.model.communication.cost import CostModel
+from shardplan.model.layouts.boxes import Shape
+from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.pieces import (
     common_volumes,
     holdings,
     missing_pieces,

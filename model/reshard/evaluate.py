@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from shardplan.model.cluster import Cluster
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.pieces import holdings, volumes
 from shardplan.model.reshard.costs import StepCost, step_cost
-from shardplan.model.reshard.layout import Ints, Layout
-from shardplan.model.reshard.pieces import holdings, volumes
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.rules import equivalent, fault
 from shardplan.model.reshard.steps import StepKind, Steps, with_inputs

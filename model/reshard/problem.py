@@ -9,12 +9,12 @@ from functools import cached_property
 import ml_dtypes  # noqa: F401  (teaches numpy the names of narrow floats)
 import numpy as np
 
-from shardplan.model.cluster import Cluster
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import MAX_RANKS, Choice
+from shardplan.model.communication.collectives import MAX_RANKS, Choice
+from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError, unknown_name
-from shardplan.model.reshard.boxes import Shape
-from shardplan.model.reshard.layout import Ints, Layout
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.layouts.boxes import Shape
+from shardplan.model.layouts.layout import Ints, Layout
 
 MAX_RANK = 16
 MAX_ARRAY_BYTES = 2**48

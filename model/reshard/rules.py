@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from shardplan.model.reshard.boxes import Shape
-from shardplan.model.reshard.layout import Ints, Layout
-from shardplan.model.reshard.pieces import holdings, missing_pieces, tile_numbers, volumes
+from shardplan.model.layouts.boxes import Shape
+from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.pieces import holdings, missing_pieces, tile_numbers, volumes
 from shardplan.model.reshard.steps import MAX_ROUNDS, Step, StepKind
 
 

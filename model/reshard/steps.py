@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from shardplan.model.reshard.boxes import Shape
-from shardplan.model.reshard.layout import Ints, Layout
+from shardplan.model.layouts.boxes import Shape
+from shardplan.model.layouts.layout import Ints, Layout
 
 MAX_ROUNDS = 1024
 

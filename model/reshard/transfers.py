@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shardplan.model.reshard.boxes import Box, Shape, halves, overlap, volume
-from shardplan.model.reshard.layout import Layout
-from shardplan.model.reshard.pieces import missing_pieces
+from shardplan.model.layouts.boxes import Box, Shape, halves, overlap, volume
+from shardplan.model.layouts.layout import Layout
+from shardplan.model.layouts.pieces import missing_pieces
 from shardplan.model.reshard.steps import Step, StepKind, Steps, with_inputs
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.model.placement.problem import Placement, PlacementProblem
-from shardplan.solvers.linear import ONE, ZERO, Expr, LinearModel, total
+from shardplan.solvers.core.linear import ONE, ZERO, Expr, LinearModel, total
 
 
 class Assignment:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from shardplan.model.placement.memory import lifetime, memory_profile
 from shardplan.model.placement.problem import Memory, Workload
-from shardplan.solvers.linear import ZERO, Expr, weighted_sum
+from shardplan.solvers.core.linear import ZERO, Expr, weighted_sum
 from shardplan.solvers.placement.assignment import Assignment
 
 MEMORY_STEPS = 2**30

@@ -12,12 +12,12 @@ from shardplan.model.placement.bounds import candidates
 from shardplan.model.placement.evaluate import stage_order
 from shardplan.model.placement.memory import nodes_by_device, peak_memory
 from shardplan.model.placement.problem import Placement, PlacementProblem, Transfers
-from shardplan.solvers.linear import Expr, LinearModel, total
+from shardplan.solvers.core.linear import Expr, LinearModel, total
+from shardplan.solvers.core.search import Search
 from shardplan.solvers.placement.assignment import Assignment
 from shardplan.solvers.placement.capacity import limit_memory
 from shardplan.solvers.placement.objective import Timing
 from shardplan.solvers.placement.pipeline import require_pipeline, stage_orders, with_twins_in_order
-from shardplan.solvers.search import Search
 
 PlacementSearch = Search[PlacementProblem, Placement]
 

@@ -8,7 +8,7 @@ from shardplan.model.placement.evaluate import stage_order
 from shardplan.model.placement.problem import Ints, Objective, Placement, PlacementProblem
 from shardplan.model.placement.timing import device_loads
 from shardplan.model.result import Status
-from shardplan.solvers.exact import find_plans
+from shardplan.solvers.core.exact import find_plans
 from shardplan.solvers.placement.formulation import PlacementFormulation, PlacementSearch
 
 _SECONDS_PER_PART = 1.5

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from shardplan.model.placement.problem import Objective, Tasks, Tensor, Transfers, Workload
-from shardplan.solvers.linear import ZERO, Expr, total, weighted_sum
+from shardplan.solvers.core.linear import ZERO, Expr, total, weighted_sum
 from shardplan.solvers.placement.assignment import Assignment
 
 

@@ -8,9 +8,9 @@ from ortools.graph.python.max_flow import SimpleMaxFlow
 from shardplan.model.placement.bounds import candidates
 from shardplan.model.placement.problem import Floats, Objective, PlacementProblem, Transfers
 from shardplan.model.result import Status
-from shardplan.solvers.backend import Request
-from shardplan.solvers.cpsat import solve_cpsat
-from shardplan.solvers.linear import ONE, ZERO, LinearModel, weighted_sum
+from shardplan.solvers.core.backend import Request
+from shardplan.solvers.core.cpsat import solve_cpsat
+from shardplan.solvers.core.linear import ONE, ZERO, LinearModel, weighted_sum
 from shardplan.solvers.placement.formulation import PlacementSearch
 
 _TICKS = 2**36

@@ -4,7 +4,7 @@ from itertools import chain, combinations, pairwise
 
 from shardplan.model.placement.evaluate import stage_order
 from shardplan.model.placement.problem import Placement, PlacementProblem
-from shardplan.solvers.linear import ONE, ZERO, Expr
+from shardplan.solvers.core.linear import ONE, ZERO, Expr
 from shardplan.solvers.placement.assignment import Assignment
 
 _MAX_ORDERS = 30

@@ -11,7 +11,7 @@ from shardplan.heuristics.placement.metis import metis
 from shardplan.heuristics.placement.ort_greedy import ort_greedy
 from shardplan.model.placement.bounds import lower_bound, obstacle
 from shardplan.model.placement.evaluate import evaluate
-from shardplan.solvers.driver import Planner
+from shardplan.solvers.core.driver import Planner
 from shardplan.solvers.placement.portfolio import auto, whole_model
 
 PLANNER = Planner(

@@ -10,12 +10,12 @@ from shardplan.heuristics.placement.dp import PipelinePlanner
 from shardplan.heuristics.placement.flat import FlatGraph, flatten
 from shardplan.model.placement.problem import Objective
 from shardplan.model.result import Status
-from shardplan.solvers.exact import solve_by_cases
+from shardplan.solvers.core.exact import solve_by_cases
 from shardplan.solvers.placement.formulation import PlacementSearch, formulations
 from shardplan.solvers.placement.neighbourhoods import search_neighbourhoods
+from shardplan.solvers.placement.node_sweep import sweep
 from shardplan.solvers.placement.one_device import prove_by_one_device
 from shardplan.solvers.placement.shortfall import explain_infeasibility
-from shardplan.solvers.placement.sweep import sweep
 
 _TINY, _HUGE = 100, 20_000
 """In groups times devices: models that are solved at once, and ones too large to be of use."""

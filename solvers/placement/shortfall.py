@@ -3,9 +3,9 @@
 from shardplan.model.placement.memory import nodes_by_device, peak_memory
 from shardplan.model.result import Status
 from shardplan.model.units import format_bytes
-from shardplan.solvers.backend import Request
-from shardplan.solvers.cpsat import solve_cpsat
-from shardplan.solvers.linear import LinearModel
+from shardplan.solvers.core.backend import Request
+from shardplan.solvers.core.cpsat import solve_cpsat
+from shardplan.solvers.core.linear import LinearModel
 from shardplan.solvers.placement.assignment import Assignment
 from shardplan.solvers.placement.capacity import MEMORY_STEPS, memory_use
 from shardplan.solvers.placement.formulation import PlacementSearch

@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import partial
 
 from shardplan.heuristics.reshard.baselines import BASELINES
+from shardplan.heuristics.reshard.plan_graph import Space
 from shardplan.heuristics.reshard.shortest_path import Explorer, greedy, improvements, shortest_path
-from shardplan.heuristics.reshard.space import Space
 from shardplan.model.reshard.bounds import lower_bound, obstacle
 from shardplan.model.reshard.evaluate import evaluate
 from shardplan.model.reshard.problem import Objective, ReshardProblem, with_capacities
 from shardplan.model.reshard.steps import Steps
 from shardplan.model.result import Status
-from shardplan.solvers.driver import Planner
-from shardplan.solvers.exact import solve_exactly
-from shardplan.solvers.reshard.path_model import PathFormulation, ReshardSearch
+from shardplan.solvers.core.driver import Planner
+from shardplan.solvers.core.exact import solve_exactly
+from shardplan.solvers.reshard.formulation import PathFormulation, ReshardSearch
 
 _WARM_START_SHARE = 0.25
 

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardplan.model.sharding.budget import Budget
-from shardplan.model.sharding.network import Network
+from shardplan.heuristics.sharding.budget import Budget
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.model.sharding.problem import Choice, ShardingProblem
 from shardplan.model.sharding.ragged import Floats
-from shardplan.solvers.linear import ZERO, Expr, LinearModel, total, weighted_sum
-from shardplan.solvers.search import Search
+from shardplan.solvers.core.linear import ZERO, Expr, LinearModel, total, weighted_sum
+from shardplan.solvers.core.search import Search
 
 ShardingSearch = Search[ShardingProblem, Choice]
 

@@ -8,12 +8,12 @@ from numpy.random import Generator
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.crossover import fusion
 from shardplan.heuristics.sharding.forests import polished
 from shardplan.heuristics.sharding.merging import merged
-from shardplan.model.sharding.network import Network
 from shardplan.model.sharding.ragged import Floats, positions
-from shardplan.solvers.exact import find_plans
+from shardplan.solvers.core.exact import find_plans
 from shardplan.solvers.sharding.formulation import ShardingFormulation
 from shardplan.solvers.sharding.pool import Candidate, Pool
 

@@ -3,11 +3,11 @@
 from functools import partial
 
 from shardplan.heuristics.sharding.baselines import cheapest, greedy, least_memory
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.merging import merged
 from shardplan.model.sharding.bounds import lower_bound, obstacle
 from shardplan.model.sharding.evaluate import evaluate
-from shardplan.model.sharding.network import Network
-from shardplan.solvers.driver import Planner
+from shardplan.solvers.core.driver import Planner
 from shardplan.solvers.sharding.formulation import ShardingSearch
 from shardplan.solvers.sharding.portfolio import solve_by_portfolio
 from shardplan.solvers.sharding.proof import solve_network

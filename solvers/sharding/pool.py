@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.heuristics.sharding.arcs import Arcs
-from shardplan.model.sharding.budget import Budget
-from shardplan.model.sharding.network import Network
+from shardplan.heuristics.sharding.budget import Budget
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.model.sharding.ragged import Floats, Ints
 from shardplan.solvers.sharding.formulation import ShardingSearch
 

@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.kernel import INTERPRETED_ENTRIES
-from shardplan.model.sharding.network import Network
 from shardplan.solvers.sharding.formulation import ShardingSearch
 from shardplan.solvers.sharding.neighbourhoods import (
     Neighbourhood,

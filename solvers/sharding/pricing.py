@@ -8,7 +8,7 @@ from scipy.optimize import linprog
 
 from shardplan.heuristics.sharding.crossover import best_mix
 from shardplan.heuristics.sharding.forests import polished
-from shardplan.heuristics.sharding.messages import Messages
+from shardplan.heuristics.sharding.message_passing import Messages
 from shardplan.model.sharding.ragged import Floats
 from shardplan.solvers.sharding.pool import Candidate, Pool
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from shardplan.heuristics.sharding.budget import Budget
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.reduction import reduced
-from shardplan.model.sharding.budget import Budget
-from shardplan.model.sharding.network import Network
-from shardplan.solvers.exact import solve_by_cases
+from shardplan.solvers.core.exact import solve_by_cases
 from shardplan.solvers.sharding.formulation import ShardingFormulation, ShardingSearch
 from shardplan.solvers.sharding.pool import Pool
 

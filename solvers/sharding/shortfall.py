@@ -8,7 +8,7 @@ import numpy as np
 from shardplan.model.result import Result, Status
 from shardplan.model.sharding.bounds import obstacle
 from shardplan.model.sharding.problem import FORBIDDEN, Choice, ShardingProblem
-from shardplan.solvers.driver import solve
+from shardplan.solvers.core.driver import solve
 from shardplan.solvers.sharding.planner import PLANNER
 
 ShardingResult = Result[ShardingProblem, Choice]

@@ -12,10 +12,10 @@ from matplotlib.image import imread
 
 import shardplan
 from shardplan import generate_graph, report
-from shardplan.api.reshard import reshard
-from shardplan.api.sharding import shard
+from shardplan.planners.placement.views import timeline
+from shardplan.planners.reshard.kind import reshard
+from shardplan.planners.sharding.kind import shard
 from shardplan.report.figures import colour
-from shardplan.report.placement_views import timeline
 from tests.batch.test_summary import STORED
 from tests.conftest import EXAMPLES, TINY_LLAMA
 

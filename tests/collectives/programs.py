@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from shardplan.model.collectives import Collective
-from shardplan.model.schedules import algorithms
+from shardplan.model.communication.collectives import Collective
+from shardplan.model.communication.schedules import algorithms
 from shardplan.runtime.reductions import DTYPES, parse_dtype
 
 BIAS_CASES = list(

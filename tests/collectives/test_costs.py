@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from shardplan import Link, load_cluster
-from shardplan.model.cluster import uniform_cluster
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import Algorithm, Collective
-from shardplan.model.fits import Fit
-from shardplan.model.schedules import algorithms
+from shardplan.model.communication.collectives import Algorithm, Collective
+from shardplan.model.communication.cost import CostModel
+from shardplan.model.communication.fits import Fit
+from shardplan.model.communication.schedules import algorithms
+from shardplan.model.hardware.cluster import uniform_cluster
 from shardplan.runtime import Simulator
 from tests.collectives.programs import matrix
 

@@ -13,9 +13,9 @@ from shardplan import InputError, load_cluster
 from shardplan.api.collectives import collective, fit
 from shardplan.formats.cluster import decode_cluster
 from shardplan.formats.nccl_tests import read_logs
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import Collective
-from shardplan.model.fits import Fit
+from shardplan.model.communication.collectives import Collective
+from shardplan.model.communication.cost import CostModel
+from shardplan.model.communication.fits import Fit
 from shardplan.runtime.reductions import DTYPES, Operator
 from shardplan.runtime.transport import Blocks
 from tests.collectives.conftest import needs_mpi

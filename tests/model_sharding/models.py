@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 
-from shardplan.api.clusters import load_cluster
 from shardplan.formats.onnx.model import OnnxModel
-from shardplan.formats.onnx.sharded import sharded_graph
-from shardplan.model.sharding.dataflow import Dataflow
-from shardplan.model.sharding.model_problem import ModelProblem, all_meshes
+from shardplan.model.model_sharding.dataflow import Dataflow
+from shardplan.model.model_sharding.problem import ModelProblem, all_meshes
+from shardplan.planners.cluster_arguments import load_cluster
+from shardplan.planners.model_sharding.inputs import sharded_graph
 from tests.onnx_models import write_model
 
 

@@ -10,13 +10,13 @@ import pytest
 
 import shardplan
 from shardplan import shard
-from shardplan.heuristics.sharding.conversions import converter
-from shardplan.heuristics.sharding.memory_prices import PriceSearch
-from shardplan.heuristics.sharding.pairwise import Pairwise
-from shardplan.model.sharding.model_evaluate import evaluate
-from shardplan.model.sharding.repeated import Menu, RepeatedProblem
-from shardplan.model.sharding.tiling import can_become, serves, tilings
-from shardplan.solvers.driver import solve
+from shardplan.heuristics.model_sharding.conversions import converter
+from shardplan.heuristics.model_sharding.memory_prices import PriceSearch
+from shardplan.heuristics.model_sharding.pairwise import Pairwise
+from shardplan.heuristics.model_sharding.repeated import Menu, RepeatedProblem
+from shardplan.model.model_sharding.evaluate import evaluate
+from shardplan.model.model_sharding.tiling import can_become, serves, tilings
+from shardplan.solvers.core.driver import solve
 from shardplan.solvers.sharding.planner import PLANNER
 from tests.conftest import TINY_LLAMA
 from tests.model_sharding.models import problem_of, write_mlp

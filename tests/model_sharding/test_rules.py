@@ -8,20 +8,20 @@ import onnx_ir as ir
 import pytest
 
 from shardplan import InputError
-from shardplan.formats.onnx.fragments import Fragments
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.formats.onnx.session import kernel_session
 from shardplan.formats.onnx.shapes.inference import Shapes
-from shardplan.formats.onnx.sharded import sharded_graph
-from shardplan.model.reshard.boxes import index
-from shardplan.model.reshard.layout import Mesh
-from shardplan.model.sharding.dataflow import Dataflow
-from shardplan.model.sharding.equation import Equation
-from shardplan.model.sharding.program import Compute
-from shardplan.model.sharding.rewrite import Piece
-from shardplan.model.sharding.rules import RULES
-from shardplan.model.sharding.strategies import strategies
-from shardplan.model.sharding.tiling import PARTIAL, to_layout
+from shardplan.model.layouts.boxes import index
+from shardplan.model.layouts.layout import Mesh
+from shardplan.model.model_sharding.dataflow import Dataflow
+from shardplan.model.model_sharding.equation import Equation
+from shardplan.model.model_sharding.program import Compute
+from shardplan.model.model_sharding.rewrite import Piece
+from shardplan.model.model_sharding.rules import RULES
+from shardplan.model.model_sharding.strategies import strategies
+from shardplan.model.model_sharding.tiling import PARTIAL, to_layout
+from shardplan.planners.model_sharding.fragments import Fragments
+from shardplan.planners.model_sharding.inputs import sharded_graph
 from tests.onnx_models import write_model
 
 MESHES = Mesh({"x": 2}), Mesh({"x": 2, "y": 2})

@@ -12,9 +12,9 @@ import pytest
 import shardplan
 from shardplan import shard
 from shardplan.formats.onnx.session import OrtSession
-from shardplan.heuristics.sharding.propagation import complete, propagate
-from shardplan.model.reshard.boxes import index
-from shardplan.model.sharding.tiling import replicated
+from shardplan.heuristics.model_sharding.propagation import complete, propagate
+from shardplan.model.layouts.boxes import index
+from shardplan.model.model_sharding.tiling import replicated
 from tests.conftest import TINY_LLAMA
 from tests.model_sharding.models import weight_bytes, write_convnet, write_gpt2_block, write_mlp
 from tests.onnx_models import write_model

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 
-from shardplan.model.cluster import Cluster, Device, Link
+from shardplan.model.hardware.cluster import Cluster, Device, Link
 from shardplan.model.placement.evaluate import evaluate
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import (

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import shardplan
-from shardplan.formats.placement_benchmark import encode_split
 from shardplan.model.placement.evaluate import evaluate
+from shardplan.planners.placement.benchmark_format import encode_split
 from tests.conftest import EXAMPLES
 
 INSTANCE = EXAMPLES / "benchmark.json"

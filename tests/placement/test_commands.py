@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import shardplan
-from shardplan.formats.placement_json import decode_problem, encode_problem
 from shardplan.model.placement.problem import Objective
+from shardplan.planners.placement.json_format import decode_problem, encode_problem
 from tests.conftest import EXAMPLES, TINY_LLAMA
 from tests.onnx_models import write_chain
 from tests.placement.random_problems import brute_force, random_problem

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 import shardplan
-from shardplan.formats.placement_json import decode_problem
-from shardplan.model.cluster import Cluster, Device
 from shardplan.model.errors import InputError
+from shardplan.model.hardware.cluster import Cluster, Device
+from shardplan.planners.placement.json_format import decode_problem
 
 
 def gpu_and_cpu(memory):

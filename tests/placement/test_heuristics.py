@@ -14,14 +14,14 @@ from shardplan.heuristics.placement.annealing import Annealer
 from shardplan.heuristics.placement.dp import PipelinePlanner, dp
 from shardplan.heuristics.placement.flat import flatten
 from shardplan.heuristics.placement.heft import heft
-from shardplan.model.cluster import Cluster, Device, Link
+from shardplan.model.hardware.cluster import Cluster, Device, Link
 from shardplan.model.placement.bounds import lower_bound
 from shardplan.model.placement.evaluate import evaluate
 from shardplan.model.placement.problem import Memory, Objective
 from shardplan.model.result import Limits
+from shardplan.solvers.core.search import Search
 from shardplan.solvers.placement.neighbourhoods import search_neighbourhoods
 from shardplan.solvers.placement.one_device import prove_by_one_device
-from shardplan.solvers.search import Search
 from tests.placement.random_problems import SEEDS, brute_force, every_kind, random_problem
 
 

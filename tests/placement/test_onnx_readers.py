@@ -15,8 +15,8 @@ from shardplan import Cluster, InputError
 from shardplan.formats.onnx import protobuf as model_reader
 from shardplan.formats.onnx.profile import read_profile
 from shardplan.formats.onnx.stats import read_stats
-from tests.decoders.models import write_multi_head, write_unfused
 from tests.onnx_models import write_chain, write_model
+from tests.placement.decoders.models import write_multi_head, write_unfused
 
 SEEDS = range(10 * int(os.environ.get("SHARDPLAN_SEEDS", 8)))
 T4 = shardplan.load_cluster("t4+cpu")

@@ -9,12 +9,12 @@ from shardplan.model.placement.evaluate import evaluate
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import Objective
 from shardplan.model.result import Limits, Status
-from shardplan.solvers.backend import Request
-from shardplan.solvers.cpsat import to_native
-from shardplan.solvers.driver import solve
+from shardplan.solvers.core.backend import Request
+from shardplan.solvers.core.cpsat import to_native
+from shardplan.solvers.core.driver import solve
+from shardplan.solvers.core.search import Search
 from shardplan.solvers.placement.formulation import PlacementFormulation
 from shardplan.solvers.placement.planner import PLANNER
-from shardplan.solvers.search import Search
 from tests.placement.random_problems import SEEDS, brute_force, every_kind, random_problem
 
 

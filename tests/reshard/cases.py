@@ -6,7 +6,7 @@ import os
 import runpy
 
 from shardplan.formats.cluster import read_cluster
-from shardplan.model.reshard.layout import Layout, Mesh
+from shardplan.model.layouts.layout import Layout, Mesh
 
 MESHES = [(1,), (2,), (3,), (4,), (2, 2), (6,), (2, 3), (3, 2), (8,), (2, 4), (2, 1, 2), (2, 2, 2)]
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import shardplan
-from shardplan.api.reshard import reshard
-from shardplan.formats.reshard_json import encode_problem
 from shardplan.model.reshard.bounds import lower_bound
 from shardplan.model.reshard.evaluate import step_costs
 from shardplan.model.result import Status
-from shardplan.runtime.reshard_check import sample
-from shardplan.runtime.sharded import ShardedArray, apply_steps
+from shardplan.planners.reshard.json_format import encode_problem
+from shardplan.planners.reshard.kind import reshard
+from shardplan.runtime.shard_check import sample
+from shardplan.runtime.sharded_array import ShardedArray, apply_steps
 from shardplan.runtime.simulator import Simulator
 from tests.reshard.cases import checker, larger_tile, random_case, random_cluster, seeds
 

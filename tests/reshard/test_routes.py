@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from shardplan.formats.cluster import read_cluster
-from shardplan.formats.reshard_json import decode_steps, encode_steps
-from shardplan.heuristics.reshard.routes import Router
-from shardplan.model.collective_cost import CostModel
+from shardplan.heuristics.reshard.all_pairs import Router
+from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError
-from shardplan.model.reshard.boxes import index
+from shardplan.model.layouts.boxes import index
+from shardplan.model.layouts.layout import Layout, Mesh
 from shardplan.model.reshard.evaluate import evaluate
-from shardplan.model.reshard.layout import Layout, Mesh
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.steps import StepKind
-from shardplan.runtime.reshard import run_steps
+from shardplan.planners.reshard.executor import run_steps
+from shardplan.planners.reshard.json_format import decode_steps, encode_steps
 from shardplan.runtime.simulator import Simulator
 
 CLUSTER, MESH, SHAPE = read_cluster("2x3xh100"), Mesh({"x": 2, "y": 3}), (12, 6)

@@ -5,11 +5,11 @@ from functools import cache
 import numpy as np
 import pytest
 
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.result import Limits, Status
 from shardplan.model.sharding.evaluate import evaluate
-from shardplan.model.sharding.network import Network
-from shardplan.solvers.search import Constraint, Search
+from shardplan.solvers.core.search import Constraint, Search
 from shardplan.solvers.sharding.neighbourhoods import (
     Neighbourhood,
     recombination,

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 from ortools.sat.python import cp_model
 
-from shardplan.api.sharding import shard
+from shardplan.heuristics.sharding.cost_network import Network
 from shardplan.heuristics.sharding.kernel import INTERPRETED_ENTRIES
 from shardplan.heuristics.sharding.merging import merged
 from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.result import Limits
 from shardplan.model.sharding.evaluate import evaluate
-from shardplan.model.sharding.network import Network
 from shardplan.model.sharding.problem import FORBIDDEN, ShardingProblem
-from shardplan.solvers.backend import Request
-from shardplan.solvers.cpsat import new_solver, to_native
-from shardplan.solvers.search import Search
+from shardplan.planners.sharding.kind import shard
+from shardplan.solvers.core.backend import Request
+from shardplan.solvers.core.cpsat import new_solver, to_native
+from shardplan.solvers.core.search import Search
 from shardplan.solvers.sharding.formulation import ShardingFormulation
 from shardplan.solvers.sharding.pool import Pool
 from shardplan.solvers.sharding.pricing import Pricing

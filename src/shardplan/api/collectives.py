@@ -5,17 +5,17 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from shardplan.api.clusters import ClusterLike, load_cluster
 from shardplan.formats.files import StrPath, check_output, reading, write_text
 from shardplan.formats.free_memory import require_memory
 from shardplan.formats.nccl_tests import Log, format_log, read_logs
 from shardplan.formats.quantities import parse_bytes
-from shardplan.model.cluster import Cluster, Link, uniform_cluster
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import Collective
+from shardplan.model.communication.collectives import Collective
+from shardplan.model.communication.cost import CostModel
+from shardplan.model.communication.fits import Fit
+from shardplan.model.communication.sweep import Sweep
 from shardplan.model.errors import InputError
-from shardplan.model.fits import Fit
-from shardplan.model.sweep import Sweep
+from shardplan.model.hardware.cluster import Cluster, Link, uniform_cluster
+from shardplan.planners.cluster_arguments import ClusterLike, load_cluster
 from shardplan.runtime.backends import open_backend, owns_output
 from shardplan.runtime.mpi_environment import launched_size
 from shardplan.runtime.reductions import Operator, parse_dtype

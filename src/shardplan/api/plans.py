@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from shardplan.api.kinds import Prices, kind_of
 from shardplan.formats import plan as plan_file
 from shardplan.formats.arrays import Arrays, given_arrays, write_arrays
 from shardplan.formats.files import StrPath, check_output, keep_inputs, reading, write_json
 from shardplan.model.errors import InputError, ShardplanError, unknown_name
 from shardplan.model.result import Evaluation, Limits, Result, Status, meets
+from shardplan.planners.kind import Prices, kind_of
 from shardplan.runtime.backends import owns_output
 from shardplan.runtime.compare import RunOptions, RunReport
 

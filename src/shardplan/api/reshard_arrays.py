@@ -6,20 +6,21 @@ from functools import cache
 from typing import Any
 
 from shardplan.api.plans import AnyResult, require_problem, with_plan
-from shardplan.api.reshard import reshard
-from shardplan.formats import reshard_json, schedule_json
 from shardplan.formats.files import StrPath
 from shardplan.formats.shardings import as_layout, encode_layout, is_layout
 from shardplan.formats.trees import flatten, map_tree
 from shardplan.model.errors import InputError, ShardplanError
-from shardplan.model.reshard.boxes import Shape
-from shardplan.model.reshard.layout import Layout
-from shardplan.model.reshard.many_problem import ManyProblem
-from shardplan.model.reshard.many_transfers import rounds
+from shardplan.model.layouts.boxes import Shape
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.transfers import exchanges
+from shardplan.model.weight_sync.problem import ManyProblem
+from shardplan.model.weight_sync.transfers import rounds
+from shardplan.planners.reshard import json_format as reshard_json
+from shardplan.planners.reshard.kind import reshard
+from shardplan.planners.weight_sync import json_format as schedule_json
 from shardplan.runtime.backends import open_backend
-from shardplan.runtime.sharded import ShardedArray, apply_schedule, apply_steps
+from shardplan.runtime.sharded_array import ShardedArray, apply_schedule, apply_steps
 
 _NOMINAL_ELEMENTS = 2**28
 """About the size of the array that is planned for when no shape is given."""

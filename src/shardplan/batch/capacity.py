@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from shardplan.heuristics.sharding.styles import replicate
+from shardplan.heuristics.model_sharding.styles import replicate
+from shardplan.model.model_sharding.evaluate import forecast
+from shardplan.model.model_sharding.problem import ModelProblem
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import PlacementProblem
 from shardplan.model.reshard.evaluate import tile_bytes
-from shardplan.model.reshard.many_problem import ManyProblem
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.result import Limits, Result
-from shardplan.model.sharding.model_evaluate import forecast
-from shardplan.model.sharding.model_problem import ModelProblem
 from shardplan.model.sharding.problem import ShardingProblem
+from shardplan.model.weight_sync.problem import ManyProblem
 
 
 def memory_share(memory: object) -> float | None:

@@ -21,12 +21,12 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "place": Command(
-        "shardplan.api.placement:place",
+        "shardplan.planners.placement.call:place",
         ("placement",),
-        {"objective": "shardplan.api.placement_inputs:parse_objective"},
+        {"objective": "shardplan.planners.placement.inputs:parse_objective"},
     ),
     "reshard": Command(
-        "shardplan.api.reshard:reshard",
+        "shardplan.planners.reshard.kind:reshard",
         ("reshard", "reshard-many"),
         {
             "objective": "shardplan.model.reshard.problem:Objective",
@@ -34,8 +34,8 @@ COMMANDS = {
         },
     ),
     "shard": Command(
-        "shardplan.api.sharding:shard",
+        "shardplan.planners.sharding.kind:shard",
         ("sharding", "model-sharding"),
-        {"mesh": "shardplan.api.model_sharding:mesh_sizes"},
+        {"mesh": "shardplan.planners.model_sharding.kind:mesh_sizes"},
     ),
 }

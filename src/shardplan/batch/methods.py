@@ -9,7 +9,7 @@ from typing import Any
 from shardplan.batch.runs import File, Method
 from shardplan.batch.schema import MethodSchema
 from shardplan.model.errors import InputError
-from shardplan.solvers.user_methods import import_function
+from shardplan.solvers.core.user_methods import import_function
 
 
 def read_method(entry: MethodSchema) -> Method:

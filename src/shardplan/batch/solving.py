@@ -7,7 +7,6 @@ import traceback
 from functools import partial
 from typing import Any
 
-from shardplan.api.kinds import kind_of
 from shardplan.api.plans import AnyResult, save
 from shardplan.batch.capacity import full_memory, memory_share
 from shardplan.batch.commands import COMMANDS
@@ -19,7 +18,8 @@ from shardplan.batch.task import Task
 from shardplan.formats.files import sha256
 from shardplan.formats.quantities import parse_bytes
 from shardplan.model.errors import InputError, ShardplanError
-from shardplan.solvers.user_methods import import_function
+from shardplan.planners.kind import kind_of
+from shardplan.solvers.core.user_methods import import_function
 
 
 def carry_out(task: Task) -> Record:

@@ -6,8 +6,6 @@ from typing import Any, get_type_hints
 
 from pydantic import RootModel, StrictInt
 
-from shardplan.api.clusters import load_cluster
-from shardplan.api.kinds import kind_of
 from shardplan.batch.capacity import memory_share
 from shardplan.batch.commands import COMMANDS, Command
 from shardplan.batch.runs import File, Run
@@ -15,7 +13,9 @@ from shardplan.formats.quantities import parse_bytes, parse_headroom
 from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError, located, unknown_name
 from shardplan.model.result import Limits
-from shardplan.solvers.driver import SolveOptions
+from shardplan.planners.cluster_arguments import load_cluster
+from shardplan.planners.kind import kind_of
+from shardplan.solvers.core.driver import SolveOptions
 
 _SET_ELSEWHERE = {"input": "inputs", "method": "methods", "seed": "seeds"}
 _PYTHON_ONLY = {"constraints", "heuristics", "on_progress", "options", "return"}

@@ -11,13 +11,13 @@ import click
 from rich import box, progress, table
 from rich.console import Console
 
-from shardplan.api.kinds import Table
 from shardplan.api.overview import headline, result_tables
 from shardplan.api.plans import AnyResult, save
 from shardplan.cli.options import given
 from shardplan.formats.files import check_output
 from shardplan.formats.plan import summary
 from shardplan.model.result import Progress
+from shardplan.planners.kind import Table
 
 _SECONDS_BETWEEN_LINES = 1.0
 

@@ -22,11 +22,11 @@ from pydantic import (
 from shardplan.formats.files import StrPath, read_toml, reading, write_text
 from shardplan.formats.quantities import Bytes, Headroom, Rate, Seconds, parse_bytes
 from shardplan.formats.schema import Schema, member_of, validate, without_empty
-from shardplan.model.cluster import CPU, Cluster, Device, Link
-from shardplan.model.collectives import Collective
+from shardplan.model.communication.collectives import Collective
+from shardplan.model.communication.fits import Fit
 from shardplan.model.errors import InputError, unknown_name
-from shardplan.model.fits import Fit
-from shardplan.model.reshard.layout import MAX_DEVICES
+from shardplan.model.hardware.cluster import CPU, Cluster, Device, Link
+from shardplan.model.layouts.layout import MAX_DEVICES
 
 MAX_LINKS = 2**20
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from shardplan.formats.files import read_text, reading
 from shardplan.formats.quantities import parse_bytes
-from shardplan.model.collectives import Collective
+from shardplan.model.communication.collectives import Collective
+from shardplan.model.communication.sweep import Sweep, Timing
 from shardplan.model.errors import InputError
-from shardplan.model.sweep import Sweep, Timing
 
 _ALIASES = {"sendrecv": "permute", "all_reduce_bias": "all_reduce", "alltoallv": "all_to_all"}
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, String
 
 from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.model.errors import InputError
-from shardplan.model.reshard.layout import MAX_DEVICES, Layout, Mesh
+from shardplan.model.layouts.layout import MAX_DEVICES, Layout, Mesh
 
 LayoutLike = Any
 """A `Layout`, its plain data, or an object with the attributes of a JAX sharding."""

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
-from shardplan.api.kinds import Table
 from shardplan.api.overview import headline, result_tables
 from shardplan.api.plans import AnyResult, load
 from shardplan.batch.results import read_history, read_results
 from shardplan.formats.files import StrPath
 from shardplan.model.errors import InputError
 from shardplan.model.result import Result
+from shardplan.planners.kind import Table
 from shardplan.report import plan_plots, result_plots
 from shardplan.report.summary import CONFIDENCE
 from shardplan.report.tables import caveats, detail_tables, summary_tables

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
+from shardplan.planners.views import GraphView
 from shardplan.report.figures import GREY, INK, axes, colour, label_lanes, lanes_height, literal
-from shardplan.report.views import GraphView
 
 _MOST_SINGLE_NODES = 60
 _MOST_NAMED_COLUMNS = 10

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from shardplan.api.kinds import Table
+from shardplan.planners.kind import Table
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]|~$&]")
 _LATEX = str.maketrans(

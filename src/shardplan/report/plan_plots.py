@@ -11,11 +11,12 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from shardplan.api.kinds import kind_of
 from shardplan.api.plans import AnyResult, load
 from shardplan.formats.files import StrPath
 from shardplan.model.result import Result
 from shardplan.model.units import format_bytes, format_cost
+from shardplan.planners.kind import kind_of
+from shardplan.planners.views import MemoryView, Span, TimelineView
 from shardplan.report.figures import (
     INK,
     NothingToPlotError,
@@ -28,7 +29,6 @@ from shardplan.report.figures import (
 )
 from shardplan.report.graph_drawing import draw_graph
 from shardplan.report.tile_drawing import draw_tiles
-from shardplan.report.views import MemoryView, Span, TimelineView
 
 _RESOLUTION = 1000
 """Horizontal detail finer than one part in this many is merged, which keeps files small."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from shardplan.api.kinds import Table
 from shardplan.batch.runs import OPTION_PREFIX
 from shardplan.model.errors import some_of
 from shardplan.model.result import meets
 from shardplan.model.units import format_cost
+from shardplan.planners.kind import Table
 from shardplan.report.summary import (
     CONFIDENCE,
     FAILURES,

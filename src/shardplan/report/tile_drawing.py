@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from shardplan.model.reshard.boxes import Box, Shape
+from shardplan.model.layouts.boxes import Box, Shape
+from shardplan.planners.views import Tiles, TilesView
 from shardplan.report.figures import INK, axes, colour, literal
-from shardplan.report.views import Tiles, TilesView
 
 _PANELS_PER_ROW = 4
 _PITCH_X, _PITCH_Y = 1.12, 1.42

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shardplan.model.cluster import Cluster, uniform_cluster
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import MAX_RANKS
+from shardplan.model.communication.collectives import MAX_RANKS
+from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError
+from shardplan.model.hardware.cluster import Cluster, uniform_cluster
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.transport import Transport

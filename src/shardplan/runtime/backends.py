@@ -1,7 +1,7 @@
 """The backends by name."""
 
-from shardplan.model.cluster import Cluster
 from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.hardware.cluster import Cluster
 from shardplan.runtime.backend import Backend
 from shardplan.runtime.mpi import Mpi
 from shardplan.runtime.mpi_environment import launched_rank, launched_size

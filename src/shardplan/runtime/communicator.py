@@ -8,10 +8,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardplan.model.collective_cost import CostModel, Groups
-from shardplan.model.collectives import Algorithm, Collective, Group
+from shardplan.model.communication.collectives import Algorithm, Collective, Group
+from shardplan.model.communication.cost import CostModel, Groups
+from shardplan.model.communication.schedules import Schedule, block_edges, schedule
 from shardplan.model.errors import InputError
-from shardplan.model.schedules import Schedule, block_edges, schedule
 from shardplan.runtime.reductions import Array, Operator
 from shardplan.runtime.transport import Blocks, Call, Receives, Sends, Spec, Transport
 from shardplan.runtime.usage import Meter

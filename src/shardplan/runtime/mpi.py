@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from shardplan.model.cluster import Cluster
+from shardplan.model.hardware.cluster import Cluster
 from shardplan.runtime.backend import Backend, T, Task
 from shardplan.runtime.mpi_environment import launched_size, require_packages
 from shardplan.runtime.usage import Usage

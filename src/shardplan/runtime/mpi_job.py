@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from shardplan.model.collective_cost import CostModel
+from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError, ShardplanError
 from shardplan.runtime.backend import T, Task
 from shardplan.runtime.mpi_transport import MpiTransport

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from shardplan.model.collective_cost import CostModel
+from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError, ShardplanError
 from shardplan.runtime.backend import T, Task
 from shardplan.runtime.mpi_environment import find_mpiexec, launched_rank, local_environment

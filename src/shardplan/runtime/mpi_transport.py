@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from shardplan.model.collective_cost import CostModel
+from shardplan.model.communication.cost import CostModel
+from shardplan.model.communication.schedules import Round, Schedule
 from shardplan.model.errors import InputError
-from shardplan.model.schedules import Round, Schedule
 from shardplan.runtime.backend import T, Task, world
 from shardplan.runtime.mpi_environment import missing
 from shardplan.runtime.reductions import Array

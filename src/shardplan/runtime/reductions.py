@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.model.collectives import Choice
+from shardplan.model.communication.collectives import Choice
 from shardplan.model.errors import InputError, some_of, unknown_name
 
 Array = NDArray[Any]

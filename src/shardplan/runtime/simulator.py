@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from shardplan.model.collective_cost import CostModel
-from shardplan.model.collectives import Collective, Group
+from shardplan.model.communication.collectives import Collective, Group
+from shardplan.model.communication.cost import CostModel
+from shardplan.model.communication.schedules import Schedule
 from shardplan.model.errors import ShardplanError, some_of
-from shardplan.model.schedules import Schedule
 from shardplan.runtime.backend import Backend, T, Task, world
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.transport import (

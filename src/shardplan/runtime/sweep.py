@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from shardplan.model.collectives import Algorithm, Collective
-from shardplan.model.sweep import Sweep, SweepRow, Timing
+from shardplan.model.communication.collectives import Algorithm, Collective
+from shardplan.model.communication.sweep import Sweep, SweepRow, Timing
 from shardplan.runtime.backend import Backend
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.reductions import Array, Operator

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardplan.model.collectives import Group
+from shardplan.model.communication.collectives import Group
+from shardplan.model.communication.schedules import Schedule
 from shardplan.model.errors import InputError, ShardplanError, some_of
-from shardplan.model.schedules import Schedule
 from shardplan.runtime.reductions import Array, dtype_name
 
 Sends = Sequence[tuple[int, Array]]

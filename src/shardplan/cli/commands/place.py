@@ -51,8 +51,8 @@ def command(input: Path, colocate: tuple[str, ...], **options: Any) -> None:
     INPUT is an ONNX model, a problem JSON or a placement-benchmark JSON.
     --memory also takes ONNX Runtime's "limit,file".
     """
-    from shardplan.api.placement import place
     from shardplan.cli.display import run_planner
+    from shardplan.planners.placement.call import place
 
     groups = [[pattern.strip() for pattern in group.split(",")] for group in colocate]
     run_planner(place, input, colocate=groups, **options)

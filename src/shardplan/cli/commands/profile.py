@@ -17,8 +17,8 @@ from shardplan.cli.options import PATH, dims_option, inputs_option, json_option,
 @json_option
 def command(model: Path, output: Path, as_json: bool, **options: Any) -> None:
     """Record a model's node times, shapes and memory on this CPU."""
-    from shardplan.api.onnx_placement import profile
     from shardplan.cli.display import print_json
+    from shardplan.planners.placement.onnx.outputs import profile
 
     stats, times = profile(model, output, **options)
     if as_json:

@@ -23,7 +23,7 @@ def command(input: Path, **options: Any) -> None:
 
     INPUT is an ONNX model or an IOPDDL JSON, gzipped or not.
     """
-    from shardplan.api.sharding import shard
     from shardplan.cli.display import run_planner
+    from shardplan.planners.sharding.kind import shard
 
     run_planner(shard, input, **options)

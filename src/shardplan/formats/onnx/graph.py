@@ -16,7 +16,7 @@ from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.onnx.shapes.info import STRING_BYTES, Info, from_value
 from shardplan.formats.quantities import MAX_BYTES
 from shardplan.model.errors import InputError, some_of
-from shardplan.model.graph import Graph, Operator, Value
+from shardplan.model.operators.graph import Graph, Operator, Value
 
 _NOT_PLAIN = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS, ir.AttributeType.TENSOR)
 

@@ -16,7 +16,7 @@ from shardplan.formats.onnx.merged import branch_suffix, find_switch, take_branc
 from shardplan.formats.onnx.nodes import is_random, needs, positions, subgraphs, unique_names
 from shardplan.formats.onnx.protobuf import load_model
 from shardplan.model.errors import InputError, some_of
-from shardplan.model.graph import VIEW_OPERATORS
+from shardplan.model.operators.graph import VIEW_OPERATORS
 
 _NEVER_FOLDED = re.compile(r"DequantizeLinear|.*Sequence.*|Optional.*")
 """ONNX Runtime keeps quantised weights packed, and stores only tensors."""

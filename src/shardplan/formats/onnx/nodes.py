@@ -4,7 +4,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from shardplan.model.graph import RANDOM_OPERATORS
+from shardplan.model.operators.graph import RANDOM_OPERATORS
 
 
 def unique_names(graph: ir.Graph) -> dict[ir.Node, str]:

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, RootMod
 
 from shardplan.formats.files import read_json, reading
 from shardplan.formats.schema import validate
-from shardplan.model.cluster import CPU
 from shardplan.model.errors import InputError
+from shardplan.model.hardware.cluster import CPU
 
 _SUFFIX = "_kernel_time"
 _KINDS = {"CPU": CPU, "Dnnl": CPU, "Xnnpack": CPU, "QNN": "npu", "VitisAI": "npu"}

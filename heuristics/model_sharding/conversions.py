@@ -1,0 +1,52 @@
+"""Chooses the steps between a tensor's tilings, by the reshard planner's shortest paths."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache, partial
+
+from shardplan.heuristics.reshard.all_pairs import Route, Router
+from shardplan.model.layouts.boxes import Shape
+from shardplan.model.model_sharding.options import Demand, Options
+from shardplan.model.model_sharding.problem import Conversion, ModelPlan
+from shardplan.model.model_sharding.strategies import Strategy
+from shardplan.model.model_sharding.tiling import Tiling, to_layout
+from shardplan.model.operators.graph import Value
+
+
+class Converter:
+    """Finds each route on one mesh once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._router = cache(partial(Router, options.costs, options.mesh))
+        self._route = cache(self._find_route)
+
+    def price(self, value: Value, source: Tiling, target: Tiling) -> Demand:
+        route = self._route(value.shape, value.bits, source, target)
+        return Demand(route.seconds, self._options.conversion_bytes(value, source, route.steps))
+
+    def plan(
+        self,
+        strategies: Sequence[Strategy],
+        origins: Mapping[str, Tiling],
+        held: Mapping[str, Tiling],
+    ) -> ModelPlan:
+        """The plan that brings each tensor into its `held` tiling by the fastest steps."""
+        options, conversions = self._options, {}
+        for name, tensor in options.flow.tensors.items():
+            if (source := options.source(tensor, strategies, origins)) != held[name]:
+                route = self._route(tensor.value.shape, tensor.value.bits, source, held[name])
+                conversions[name] = Conversion(held[name], route.steps)
+        fusions = {
+            task: fusion
+            for task, strategy in enumerate(strategies)
+            if (fusion := options.fusion(task, strategy))
+        }
+        return ModelPlan(options.mesh, tuple(strategies), origins, conversions, fusions)
+
+    def _find_route(self, shape: Shape, bits: int, source: Tiling, target: Tiling) -> Route:
+        ends = (to_layout(tiling, len(shape), self._options.mesh) for tiling in (source, target))
+        return self._router(shape, bits // 8).route(*ends)
+
+
+converter = lru_cache(maxsize=32)(Converter)
+"""The converter that the heuristics and solvers share for one mesh of one problem."""

@@ -1,0 +1,144 @@
+"""Minimises a repeated problem by removing its nodes one by one, doing repeated work only once.
+
+A node with two neighbours or fewer is removed exactly, which takes a transformer layer apart. When
+none is left, a node that many others read, such as the attention mask, is cut: each neighbour gets
+a copy of its own. That can only lower the minimum, so the result is always a lower bound.
+"""
+
+import heapq
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardplan.heuristics.model_sharding.repeated import RepeatedProblem
+from shardplan.model.sharding.ragged import Floats, Ints
+
+FREE = -1
+
+
+class _Removal(NamedTuple):
+    """A node's own costs and its neighbours' tables, as positions among the computed arrays."""
+
+    node: int
+    own: int
+    neighbours: tuple[int, ...]
+    tables: tuple[int, ...]
+
+
+class Folding:
+    """The removals as a list of array operations, in which equal ones appear once.
+
+    Nodes with equal `classes` must have the same menu, and get the same price. `fixed` gives the
+    option that each node must take, or FREE.
+    """
+
+    def __init__(
+        self, problem: RepeatedProblem, order: Sequence[int], classes: Ints, fixed: Ints
+    ) -> None:
+        self._problem, self._fixed = problem, fixed
+        classes = classes * (problem.sizes.max() + 1) + fixed
+        _, self._examples, own = np.unique(classes, return_index=True, return_inverse=True)
+        self._num_given = len(self._examples) + len(problem.tables)
+        self._operations: dict[tuple[Any, ...], int] = {}
+        self._own: list[int] = own.tolist()
+        self._tables: list[dict[int, int]] = [{} for _ in self._own]
+        for ends, table in zip(problem.edges.tolist(), problem.edge_tables.tolist(), strict=True):
+            self._join(*ends, table=len(self._examples) + table)
+        self._removals = [self._remove(node) for node in order]
+
+    @property
+    def cut_nodes(self) -> list[int]:
+        return [removal.node for removal in self._removals if len(removal.neighbours) > 2]
+
+    def solve(self, prices: Floats) -> tuple[float, Ints]:
+        """A bound on the cost plus each node's usage at its price, and a choice to match.
+
+        The choice meets the bound unless the copies of a node that was cut disagree.
+        """
+        arrays = [self._priced(node, prices[node]) for node in self._examples]
+        arrays += self._problem.tables
+        for function, *operands in self._operations:
+            arrays.append(function(*(arrays[operand] for operand in operands)))
+        bound = sum(arrays[last.own].min() for last in self._removals if not last.neighbours)
+        return float(bound), self._read_back(arrays)
+
+    def _priced(self, node: int, price: float) -> Floats:
+        costs, usages = self._problem.menus[self._problem.node_menus[node]]
+        allowed = (self._fixed[node] == FREE) | (self._fixed[node] == np.arange(len(costs)))
+        return np.where(allowed, costs + price * usages, np.inf)
+
+    def _remove(self, node: int) -> _Removal:
+        own, neighbours = self._own[node], tuple(self._tables[node])
+        tables = tuple(self._tables[neighbour].pop(node) for neighbour in neighbours)
+        if len(neighbours) == 2:
+            self._join(*neighbours, table=self._apply(_through, own, *tables))
+        else:
+            share = self._apply(_share(len(neighbours)), own) if len(neighbours) > 1 else own
+            for neighbour, table in zip(neighbours, tables, strict=True):
+                least = self._apply(_least, share, table)
+                self._own[neighbour] = self._apply(np.add, self._own[neighbour], least)
+        return _Removal(node, own, neighbours, tables)
+
+    def _join(self, *ends: int, table: int) -> None:
+        first, second = ends
+        if second in self._tables[first]:
+            table = self._apply(np.add, self._tables[first][second], table)
+        self._tables[first][second] = table
+        self._tables[second][first] = self._apply(np.transpose, table)
+
+    def _apply(self, function: Callable[..., Floats], *operands: int) -> int:
+        position = self._num_given + len(self._operations)
+        return self._operations.setdefault((function, *operands), position)
+
+    def _read_back(self, arrays: Sequence[Floats]) -> Ints:
+        choice = [0] * len(self._own)
+        known: dict[Hashable, int] = {}
+        for node, own, neighbours, tables in reversed(self._removals):
+            picks = [choice[neighbour] for neighbour in neighbours]
+            if (key := (own, tables, *picks)) not in known:
+                rows = (arrays[table][pick] for table, pick in zip(tables, picks, strict=True))
+                known[key] = int(sum(rows, arrays[own]).argmin())
+            choice[node] = known[key]
+        return np.array(choice, np.int64)
+
+
+def removal_order(problem: RepeatedProblem) -> Iterator[int]:
+    """Nodes with the most options go first, and like nodes together so that layers stay alike."""
+    neighbours: list[set[int]] = [set() for _ in problem.node_menus]
+    for first, second in problem.edges.tolist():
+        neighbours[first].add(second)
+        neighbours[second].add(first)
+    menus = problem.node_menus.tolist()
+    ranks = [(-len(problem.menus[menu].costs), menu, node) for node, menu in enumerate(menus)]
+    largest = [int(menu.usages.max()) for menu in problem.menus]
+    ready = sorted(rank for rank in ranks if len(neighbours[rank[-1]]) <= 2)
+    waiting = {node for node, own in enumerate(neighbours) if len(own) > 2}
+    while ready or waiting:
+        if ready:
+            node = heapq.heappop(ready)[-1]
+        else:  # Little is lost by cutting a small tensor with many readers.
+            node = min(waiting, key=lambda hub: largest[menus[hub]] / len(neighbours[hub]))
+            waiting.remove(node)
+        yield node
+        for neighbour in (around := neighbours[node]):
+            neighbours[neighbour].remove(node)
+            if len(around) == 2:
+                neighbours[neighbour] |= around - {neighbour}
+            if neighbour in waiting and len(neighbours[neighbour]) <= 2:
+                waiting.remove(neighbour)
+                heapq.heappush(ready, ranks[neighbour])
+
+
+def _least(own: Floats, table: Floats) -> Floats:
+    least: Floats = (table + own).min(axis=1)
+    return least
+
+
+def _through(own: Floats, first: Floats, second: Floats) -> Floats:
+    least: Floats = ((first + own)[:, None, :] + second).min(axis=2)
+    return least
+
+
+def _share(count: int) -> Callable[[Floats], Floats]:
+    return lambda own: own / count

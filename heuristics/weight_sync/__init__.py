@@ -1,0 +1,1 @@
+"""Heuristics for the weight-sync problem."""

@@ -1,0 +1,1 @@
+"""Collectives: their schedules, their cost, and fits to measurements."""

@@ -1,0 +1,213 @@
+"""The predicted time of a collective, and the choice of its algorithm."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shardplan.model.communication.collectives import MAX_RANKS, Algorithm, Collective, Group
+from shardplan.model.communication.fits import Fit
+from shardplan.model.communication.schedules import Round, algorithms, block_edges, schedule
+from shardplan.model.errors import InputError
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.topology import Network
+
+Groups = Sequence[Sequence[int]]
+"""Disjoint groups of device indices that run the same collective side by side."""
+
+_Formula = list[tuple[int, set[tuple[float, float]]]]
+"""For each distinct round: how often it runs, and each port's latency and seconds per byte."""
+
+_TIE = 1 - 1e-9
+
+
+class Price(NamedTuple):
+    """Predicted seconds, and the algorithm that takes them. A plan stores the algorithm."""
+
+    seconds: float
+    algorithm: Algorithm
+
+
+class CostModel:
+    """Prices communication on one cluster. Keep the instance: it caches what it derives.
+
+    A size is the bytes of the largest buffer on one rank: the output of an all-gather, the input
+    of a reduce-scatter or an all-to-all, the array of an all-reduce.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._formulas: dict[Hashable, _Formula] = {}
+        self._networks = cache(self._build_networks)
+        self._options = cache(self._build_options)
+        self._nearest_fit = cache(self._find_fit)
+
+    def __reduce__(self) -> tuple[type["CostModel"], tuple[Cluster]]:
+        return CostModel, (self.cluster,)
+
+    def price(
+        self,
+        collective: Collective,
+        groups: Groups,
+        size: float,
+        algorithm: Algorithm | None = None,
+        root: int = 0,
+    ) -> Price:
+        """The time of the slowest group under `algorithm`, or under the fastest one."""
+        frozen = tuple(map(tuple, groups))
+        best = self._by_links(collective, frozen, size, algorithm, root)
+        if not self.cluster.fits:
+            return best
+        return Price(best.seconds * self.correction(collective, frozen, size), best.algorithm)
+
+    def exchange_time(self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike) -> float:
+        """Predicted seconds for sends that all start together, such as an uneven all-to-all.
+
+        The three arguments are columns: device indices, device indices and bytes.
+        """
+        return self._whole.time(sources, targets, sizes)
+
+    def traffic(
+        self,
+        collective: Collective,
+        groups: Groups,
+        count: int,
+        itemsize: int,
+        algorithm: Algorithm,
+        root: int = 0,
+    ) -> Counter[tuple[int, int]]:
+        """Bytes by source and target device, when the largest buffer has `count` elements."""
+        links: Counter[tuple[int, int]] = Counter()
+        for network in self.networks(groups):
+            group = network.group
+            edges = [edge * itemsize for edge in block_edges(count, len(group))]
+            for round_ in schedule(collective, algorithm, network.hosts, root):
+                for source, target, start, stop in round_.transfers():
+                    links[group[source], group[target]] += edges[stop] - edges[start]
+        return +links
+
+    def networks(self, groups: Groups) -> list[Network]:
+        """What each group has of the cluster while all of them communicate."""
+        return self._networks(tuple(map(tuple, groups)))
+
+    def correction(self, collective: Collective, groups: tuple[Group, ...], size: float) -> float:
+        """Measured time over the time that the links give, from the most similar fit, or 1."""
+        if not (nearest := self._nearest_fit(collective, groups)):
+            return 1.0
+        fit, measured_group = nearest
+        size = fit.nearest_size(size)
+        expected = self._by_links(fit.collective, (measured_group,), size).seconds
+        if not expected:
+            raise InputError(f"the fit of {fit.collective} needs links with a bandwidth or latency")
+        ratio = fit.time(size) / expected
+        # One collective may beat the links, as by reducing in the switch. Others need not.
+        return ratio if fit.collective == collective else max(1.0, ratio)
+
+    def _by_links(
+        self,
+        collective: Collective,
+        groups: tuple[Group, ...],
+        size: float,
+        algorithm: Algorithm | None = None,
+        root: int = 0,
+    ) -> Price:
+        least, best = math.inf, Algorithm.DIRECT
+        for name, formulas in self._options(collective, groups, algorithm, root):
+            seconds = max([_evaluate(formula, size) for formula in formulas])
+            if seconds < least * _TIE:
+                least, best = seconds, name
+        return Price(least, best)
+
+    def _build_networks(self, groups: tuple[Group, ...]) -> list[Network]:
+        members = [device for group in groups for device in group]
+        if not groups or not all(0 < len(group) <= MAX_RANKS for group in groups):
+            raise InputError(f"a group has 1 to {MAX_RANKS:,} ranks")
+        if len(set(members).intersection(range(len(self.cluster)))) < len(members):
+            raise InputError(
+                f"groups need distinct ranks from 0 to {len(self.cluster) - 1}, not {groups!s:.80}"
+            )
+        return Network.side_by_side(self.cluster, groups)
+
+    def _build_options(
+        self,
+        collective: Collective,
+        groups: tuple[Group, ...],
+        algorithm: Algorithm | None,
+        root: int,
+    ) -> list[tuple[Algorithm, list[_Formula]]]:
+        """Each algorithm that all groups can run, with a formula for each distinct network."""
+        collective = Collective(collective)
+        networks = {network.signature: network for network in self._networks(groups)}.values()
+        first, *others = (algorithms(collective, network.hosts) for network in networks)
+        shared = [name for name in first if all(name in other for other in others)]
+        return [
+            (name, [self._formula(collective, name, network, root) for network in networks])
+            for name in ([Algorithm(algorithm)] if algorithm else shared)
+        ]
+
+    def _formula(
+        self, collective: Collective, algorithm: Algorithm, network: Network, root: int
+    ) -> _Formula:
+        key = collective, algorithm, network.signature, root
+        if key not in self._formulas:
+            rounds = schedule(collective, algorithm, network.hosts, root)
+            self._formulas[key] = [
+                (repeats, _lines(network, round_)) for round_, repeats in _runs(rounds)
+            ]
+        return self._formulas[key]
+
+    def _find_fit(
+        self, collective: Collective, groups: tuple[Group, ...]
+    ) -> tuple[Fit, Group] | None:
+        """The fit that speaks for these groups, and the devices that it stands for."""
+        widest = max(self._networks(groups), key=lambda net: (max(net.hosts), len(net.group)))
+        kinds = {self.cluster.devices[index].kind for index in widest.group}
+        found = [
+            (fit, measured)
+            for fit in self.cluster.fits
+            for measured in [self.cluster.spread(fit.ranks, fit.hosts)]
+            if fit.speaks_for(Collective(collective), max(widest.hosts) + 1)
+            and kinds <= {self.cluster.devices[index].kind for index in measured}
+        ]
+        return min(
+            found,
+            key=lambda pair: (
+                pair[0].collective != collective,
+                abs(math.log(pair[0].ranks / len(widest.group))),
+                abs(pair[0].hosts - max(widest.hosts) - 1),
+            ),
+            default=None,
+        )
+
+    @cached_property
+    def _whole(self) -> Network:
+        return Network(self.cluster, tuple(range(len(self.cluster))), Counter())
+
+
+def _runs(rounds: Iterable[Round]) -> list[tuple[Round, int]]:
+    """Counts successive rounds that load the same links equally, as those of a ring do."""
+    runs: list[tuple[Round, int]] = []
+    last = None
+    for round_ in rounds:
+        load = np.concatenate((round_.sources, round_.targets, round_.stops - round_.starts))
+        repeats = runs.pop()[1] if load.tobytes() == last else 0
+        runs.append((round_, repeats + 1))
+        last = load.tobytes()
+    return runs
+
+
+def _lines(network: Network, round_: Round) -> set[tuple[float, float]]:
+    shares = (round_.stops - round_.starts) / len(network.group)
+    waiting, sending = network.loads(round_.sources, round_.targets, shares)
+    return set(zip(waiting.tolist(), sending.tolist(), strict=True))
+
+
+def _evaluate(formula: _Formula, size: float) -> float:
+    seconds = 0.0
+    for repeats, lines in formula:
+        seconds += repeats * max([latency + size * per_byte for latency, per_byte in lines])
+    return seconds

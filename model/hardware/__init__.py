@@ -1,0 +1,1 @@
+"""Devices, clusters, and the topology that joins them."""

@@ -1,0 +1,1 @@
+"""Meshes, layouts and boxes: how an array lies on devices."""

@@ -1,0 +1,1 @@
+"""The model-sharding problem: splitting each operator of a model across a mesh."""

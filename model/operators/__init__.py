@@ -1,0 +1,1 @@
+"""The operator graph of a model, and the work and time of each operator."""

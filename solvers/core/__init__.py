@@ -1,0 +1,1 @@
+"""What all solvers share: the driver, the linear model, its backends and the child process."""

@@ -1,0 +1,94 @@
+"""Solves a linear model with CP-SAT."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from ortools.sat.python import cp_model
+
+from shardplan.model.result import Limits, Status
+from shardplan.solvers.core.backend import SOLVER_GAP, Outcome, Request, SolverError
+from shardplan.solvers.core.linear import Expr
+
+_STATUSES = {
+    cp_model.OPTIMAL: Status.OPTIMAL,
+    cp_model.FEASIBLE: Status.FEASIBLE,
+    cp_model.INFEASIBLE: Status.INFEASIBLE,
+    cp_model.UNKNOWN: Status.UNKNOWN,
+}
+
+
+def solve_cpsat(request: Request) -> Outcome:
+    started = time.monotonic()
+    native = to_native(request)
+    solver = new_solver(request.limits)
+    remaining = request.limits.time_limit - (time.monotonic() - started)
+    solver.parameters.max_time_in_seconds = max(0.0, remaining)
+    solver.best_bound_callback = request.on_bound  # type: ignore[assignment]
+    status = _STATUSES.get(solver.solve(native, _Stream(request.on_solution)))
+    if status is None:
+        raise SolverError(f"CP-SAT refused the model: {native.validate()}")
+    if status in (Status.INFEASIBLE, Status.UNKNOWN):
+        return Outcome(status)
+    return Outcome(status, list(solver.response_proto.solution), solver.best_objective_bound)
+
+
+def new_solver(limits: Limits) -> cp_model.CpSolver:
+    """A solver with the settings that every CP-SAT model in shardplan needs."""
+    solver = cp_model.CpSolver()
+    parameters = solver.parameters
+    parameters.max_time_in_seconds = limits.time_limit
+    parameters.num_workers = limits.workers
+    parameters.random_seed = limits.seed
+    parameters.relative_gap_limit = SOLVER_GAP
+    # This presolve step sums coefficients in 32 bits, and then proves wrong optima in 9.15.
+    parameters.presolve_inclusion_work_limit = 0
+    # Otherwise CP-SAT swallows Ctrl-C, and a solve that was cut short looks complete.
+    parameters.catch_sigint_signal = False
+    # With few workers, the default search leaves Boolean rows out of its LP and bounds stall.
+    if limits.workers < 8:
+        parameters.linearization_level = 2
+        parameters.subsolvers.append("max_lp")
+    return solver
+
+
+def to_native(request: Request) -> cp_model.CpModel:
+    """Writes straight into the proto, which is several times faster than the expression API."""
+    model, native = request.model, cp_model.CpModel()
+    proto = native.proto
+    for upper in model.uppers:
+        proto.variables.add().domain.extend((0, upper))
+    for expr, equality, when in model.rows:
+        constraint = proto.constraints.add()
+        constraint.linear.vars.extend(list(expr.terms))
+        constraint.linear.coeffs.extend(list(expr.terms.values()))
+        lowest = -expr.constant if equality else cp_model.INT_MIN
+        constraint.linear.domain.extend((lowest, -expr.constant))
+        for index, sign in when.terms.items():
+            constraint.enforcement_literal.append(index if sign > 0 else ~index)
+    proto.objective.vars.extend(list(model.objective.terms))
+    proto.objective.coeffs.extend(list(model.objective.terms.values()))
+    proto.objective.offset = model.objective.constant
+    if request.hinted:
+        proto.solution_hint.vars.extend(list(range(len(model.uppers))))
+        proto.solution_hint.values.extend(model.hints())
+    if request.hooks:
+        decisions = {key: _literal(native, expr) for key, expr in request.decisions.items()}
+        for hook in request.hooks:
+            hook(native, decisions)
+    return native
+
+
+def _literal(native: cp_model.CpModel, expr: Expr) -> cp_model.IntVar:
+    if not expr.terms:
+        return native.new_constant(expr.constant)
+    (index,) = expr.terms
+    return native.get_bool_var_from_proto_index(index)
+
+
+class _Stream(cp_model.CpSolverSolutionCallback):
+    def __init__(self, on_solution: Callable[[Sequence[int]], object]) -> None:
+        super().__init__()
+        self._on_solution = on_solution
+
+    def on_solution_callback(self) -> None:
+        self._on_solution(list(self.response_proto.solution))

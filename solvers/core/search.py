@@ -1,0 +1,142 @@
+"""The state of one solve: its clock, its best plan and its bound."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from shardplan.model.result import Evaluation, Limits, PlanT, ProblemT, Progress, Status, meets
+from shardplan.solvers.core.backend import Hook
+
+
+@dataclass(frozen=True)
+class Constraint(Generic[ProblemT, PlanT]):
+    """A user's rule, given twice.
+
+    Attributes
+    ----------
+    holds
+        Says whether a plan keeps the rule. It decides: no plan that fails it is returned.
+    post
+        Adds the rule to a native CP-SAT model. It must allow every plan that `holds` accepts.
+        Without it, the solvers cut off rejected plans one at a time.
+    """
+
+    holds: Callable[[ProblemT, PlanT], bool]
+    post: Hook | None = None
+    name: str = "the added constraint"
+
+
+class Search(Generic[ProblemT, PlanT]):
+    """Collects what the methods find. Every plan passes the evaluator before it is kept."""
+
+    def __init__(
+        self,
+        problem: ProblemT,
+        evaluate: Callable[[ProblemT, PlanT], Evaluation],
+        limits: Limits,
+        constraints: Sequence[Constraint[ProblemT, PlanT]] = (),
+        on_progress: Callable[[Progress], object] | None = None,
+    ) -> None:
+        self.problem = problem
+        self.limits = limits
+        self.constraints = constraints
+        self.plan: PlanT | None = None
+        self.evaluation: Evaluation | None = None
+        self.method: str | None = None
+        self.refutation: str | None = None
+        self.history: list[Progress] = []
+        self.notes: list[str] = []
+        self.started = time.monotonic()
+        self.deadline = self.started + limits.time_limit
+        self._evaluate = evaluate
+        self._on_progress = on_progress
+        self._relay: Callable[[tuple[object, ...]], object] = lambda call: None
+        self._bound: float = 0
+        self._lock = threading.RLock()
+
+    @property
+    def cost(self) -> float:
+        """The best plan's cost, which is infinite until there is one."""
+        return self.evaluation.cost if self.evaluation else math.inf
+
+    @property
+    def bound(self) -> float:
+        return min(self._bound, self.cost)
+
+    @property
+    def status(self) -> Status:
+        if self.evaluation is None:
+            return Status.INFEASIBLE if self.refutation else Status.UNKNOWN
+        return Status.OPTIMAL if meets(self.bound, self.cost) else Status.FEASIBLE
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    @property
+    def finished(self) -> bool:
+        """Whether the question is settled or the time is up."""
+        return self.status in (Status.OPTIMAL, Status.INFEASIBLE) or not self.remaining
+
+    def share(self, fraction: float = 1.0) -> Limits:
+        """The limits for a step that may use this fraction of the remaining time."""
+        return replace(self.limits, time_limit=fraction * self.remaining)
+
+    def judge(self, plan: PlanT) -> Evaluation:
+        """The evaluator's verdict, with the user's constraints applied."""
+        evaluation = self._evaluate(self.problem, plan)
+        if not evaluation.feasible:
+            return evaluation
+        broken = (rule.name for rule in self.constraints if not rule.holds(self.problem, plan))
+        return replace(evaluation, violations=tuple(f"it breaks {name}" for name in broken))
+
+    def offer(self, plan: PlanT, method: str) -> Evaluation:
+        """Keeps the plan if it is feasible and the cheapest so far."""
+        evaluation = self.judge(plan)
+        with self._lock:
+            if evaluation.feasible and evaluation.cost < self.cost:
+                if self.refutation or not meets(evaluation.cost, self._bound):
+                    self.notes.append(f"a plan from {method} disproved a bound, which was dropped")
+                    self._bound, self.refutation = 0, None
+                self.plan, self.evaluation, self.method = plan, evaluation, method
+                self._announce("offer", plan, method)
+        return evaluation
+
+    def prove(self, bound: float) -> None:
+        """Records that no feasible plan costs less than `bound`."""
+        with self._lock:
+            if not meets(self.cost, bound):
+                self.note("a bound above the cost of a known plan was ignored")
+            elif bound > self._bound:
+                self._bound = bound
+                self._announce("prove", bound)
+
+    def refute(self, reason: str) -> None:
+        """Records that no feasible plan exists, and why."""
+        with self._lock:
+            self.refutation = reason
+            self._relay(("refute", reason))
+
+    def note(self, text: str) -> None:
+        with self._lock:
+            if text not in self.notes:
+                self.notes.append(text)
+                self._relay(("note", text))
+
+    def relay_to(self, send: Callable[[tuple[object, ...]], object]) -> None:
+        """From now on, reports each finding as a (method name, *arguments) call to repeat."""
+        self._relay, self._on_progress = send, None
+
+    def _announce(self, *call: object) -> None:
+        cost = self.evaluation.cost if self.evaluation else None
+        self.history.append(Progress(self.elapsed, cost, self.bound, self.method))
+        self._relay(call)
+        if self._on_progress:
+            self._on_progress(self.history[-1])

@@ -1,0 +1,1 @@
+"""Searches for the model-sharding problem."""

@@ -1,0 +1,1 @@
+"""Formulations and searches for the weight-sync problem."""

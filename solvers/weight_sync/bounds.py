@@ -1,0 +1,81 @@
+"""What holds for every schedule: its busiest port carries at least a fractional routing's load."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize, sparse
+
+from shardplan.model.layouts.boxes import volume
+from shardplan.model.reshard.evaluate import overflows
+from shardplan.model.weight_sync.ports import Port, Ports
+from shardplan.model.weight_sync.problem import Delivery, ManyProblem
+
+Floats = NDArray[np.float64]
+
+_LP_SECONDS = 5.0
+_linprog: Any = optimize.linprog  # Its type stubs leave out sparse matrices.
+
+
+def obstacle(problem: ManyProblem) -> str | None:
+    for moment, resident in zip(("start", "end"), problem.resident, strict=True):
+        for reason in overflows(problem, resident, " for its tiles"):
+            return f"the arrays do not fit at the {moment}: {reason}"
+    return None
+
+
+def lower_bound(problem: ManyProblem) -> float:
+    """One latency, plus a weighted mean of the ports' loads under the routes that minimise it.
+
+    Any weights give a bound, so its truth does not rest on the linear program that picks them.
+    """
+    demands = _demands(problem)
+    if not demands:
+        return 0.0
+    ports, numbers = Ports(problem.cluster), dict[Port, int]()
+    routes = [(d, route, size) for d, size in demands.items() for route in d.routes()]
+    rows, columns, seconds = zip(
+        *(
+            (numbers.setdefault(port, len(numbers)), column, size * per_byte)
+            for column, (delivery, route, size) in enumerate(routes)
+            for port, per_byte in ports.seconds_per_byte(delivery, route).items()
+        ),
+        strict=True,
+    )
+    loads = sparse.csr_array((seconds, (rows, columns)))
+    firsts = np.cumsum([0, *(len(delivery.routes()) for delivery in demands)])
+    weighted = _port_weights(loads, firsts) @ loads
+    pairs = {hop[1:] for delivery, route, _ in routes for hop in delivery.hops(route)}
+    latency = min(ports.between(*pair)[0].latency for pair in pairs)
+    return float(latency + np.minimum.reduceat(weighted, firsts[:-1]).sum())
+
+
+def _demands(problem: ManyProblem) -> Counter[Delivery]:
+    """The bytes of all deliveries between the same devices, with the box left out."""
+    demands: Counter[Delivery] = Counter()
+    for template, count in Counter(p.template for p in problem.parcels if p.is_first).items():
+        for delivery in template.deliveries:
+            demands[delivery._replace(box=())] += count * template.itemsize * volume(delivery.box)
+    return demands
+
+
+def _port_weights(loads: sparse.csr_array, firsts: NDArray[np.int64]) -> Floats:
+    """The duals of splitting each demand over its routes so as to spare the busiest port."""
+    num_ports, num_routes = loads.shape
+    shares = sparse.csr_array(
+        (np.ones(num_routes), np.arange(num_routes), firsts),
+        shape=(len(firsts) - 1, num_routes + 1),
+    )
+    scaled: Any = loads / (loads.max() or 1)
+    solution = _linprog(
+        np.append(np.zeros(num_routes), 1),
+        A_ub=sparse.hstack((scaled, sparse.csr_array(-np.ones((num_ports, 1))))),
+        b_ub=np.zeros(num_ports),
+        A_eq=shares,
+        b_eq=np.ones(len(firsts) - 1),
+        options={"time_limit": _LP_SECONDS},
+    )
+    duals = np.abs(solution.ineqlin.marginals) if solution.success else np.zeros(num_ports)
+    weights: Floats = duals / duals.sum() if duals.any() else np.full(num_ports, 1 / num_ports)
+    return weights

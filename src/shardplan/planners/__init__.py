@@ -1,0 +1,1 @@
+"""One folder for each planner: its call, file formats, tables, views and executor."""

@@ -1,0 +1,96 @@
+"""What each planner provides, so that saving, checking, exporting and running are written once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
+
+from shardplan.formats.files import write_json
+from shardplan.formats.plan import PlanSchema
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.result import PlanT, ProblemT, Result, Source
+from shardplan.runtime.compare import RunOptions, RunReport
+from shardplan.solvers.core.driver import Planner
+
+_MODULES = {
+    "placement": "placement.call",
+    "reshard": "reshard.kind",
+    "reshard-many": "weight_sync.kind",
+    "sharding": "sharding.kind",
+    "model-sharding": "model_sharding.kind",
+}
+
+Exporter = Callable[[Result[ProblemT, PlanT], PlanT, Path], list[str]]
+
+
+class Table(NamedTuple):
+    """Formatted text for the terminal and for reports."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Prices(Generic[ProblemT, PlanT]):
+    """How a plan keeps its figures, if its problem does not hold them.
+
+    Attributes
+    ----------
+    encode
+        What a plan was priced with, as plain data.
+    restore
+        The problem, in which that plan has those prices.
+    of_version_1
+        The prices that a file without any implies, and notes for the user.
+    """
+
+    encode: Callable[[ProblemT, PlanT], Any]
+    restore: Callable[[ProblemT, PlanT, Any], ProblemT]
+    of_version_1: Callable[[ProblemT, PlanT, PlanSchema], tuple[Any, list[str]]]
+
+
+@dataclass(frozen=True)
+class Kind(Generic[ProblemT, PlanT]):
+    """One kind of plan. Its module in `shardplan.api` defines it as `KIND`.
+
+    Attributes
+    ----------
+    encode_problem, decode_problem
+        To plain data, and back from a plan file. A problem too large to embed may be read again
+        from its source.
+    describe
+        The objective's name for people, and its unit as `format_cost` takes it.
+    exporters
+        By format. Each returns lines to show to the user.
+    detail_tables
+        A result's `details` for people.
+    """
+
+    planner: Planner[ProblemT, PlanT]
+    encode_problem: Callable[[ProblemT], Any]
+    decode_problem: Callable[[PlanSchema, Source | None], ProblemT]
+    encode_plan: Callable[[ProblemT, PlanT], Any]
+    decode_plan: Callable[[ProblemT, Any], PlanT]
+    describe: Callable[[ProblemT], tuple[str, str]]
+    tables: Callable[[ProblemT, PlanT], list[Table]]
+    exporters: Mapping[str, Exporter[ProblemT, PlanT]]
+    run: Callable[[Result[ProblemT, PlanT], PlanT, RunOptions], RunReport]
+    detail_tables: Callable[[Result[ProblemT, PlanT]], list[Table]] = lambda result: []
+    prices: Prices[ProblemT, PlanT] | None = None
+
+
+def json_exporter(encode: Callable[[ProblemT, PlanT], Any]) -> Exporter[ProblemT, PlanT]:
+    def export(result: Result[ProblemT, PlanT], plan: PlanT, path: Path) -> list[str]:
+        write_json(path, encode(result.problem, plan))
+        return []
+
+    return export
+
+
+def kind_of(planner: str) -> Kind[Any, Any]:
+    if planner not in _MODULES:
+        raise InputError(unknown_name("planner", planner, _MODULES))
+    kind: Kind[Any, Any] = import_module(f"shardplan.planners.{_MODULES[planner]}").KIND
+    return kind

@@ -1,0 +1,1 @@
+"""The model-sharding planner: how each operator of an ONNX model is split."""

@@ -1,0 +1,60 @@
+"""Reading a model for the sharding planner, and again for a plan that was made from it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from shardplan.formats.onnx.decoder import find_decoder, has_past
+from shardplan.formats.onnx.dims import check_dims, size_of, symbolic_dims
+from shardplan.formats.onnx.graph import to_graph
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.shapes.inference import Shapes
+from shardplan.model.errors import InputError
+from shardplan.model.operators.graph import Graph
+from shardplan.model.operators.weight_copies import with_weight_copies
+from shardplan.model.result import Source
+
+_WITH_PAST = "with_past"
+"""The setting that says which branch of a merged decoder is sharded."""
+
+
+def read_for_sharding(source: Source, kept: Collection[str]) -> tuple[Source, OnnxModel]:
+    """The model or branch to shard, and the source with all that is needed to read it again.
+
+    A sharded plan serves one set of shapes, so of a merged decoder it serves the branch that the
+    past's length calls for.
+    """
+    model = OnnxModel(source.path, kept)
+    check_dims(model, source.dims)
+    is_open = any(size_of(dim, source.dims) is None for dim in symbolic_dims(model))
+    decoder = find_decoder(model) if is_open or model.switch else None
+    if decoder:
+        source = replace(source, dims=decoder.step_dims(source.dims, *decoder.lengths(source.dims)))
+    if model.switch:
+        source = replace(source, settings={_WITH_PAST: has_past(decoder, source.dims)})
+    return source, _branch(model, source)
+
+
+def open_sharded(source: Source, operators: Collection[str]) -> OnnxModel:
+    """The model or branch behind a plan, read so that it has the plan's operators."""
+    return _branch(OnnxModel(source.path, operators), source)
+
+
+def sharded_graph(model: OnnxModel, dims: Mapping[str, int], copies_views: bool = True) -> Graph:
+    """The graph to shard. What a stored plan computes in its runs is not taken as known."""
+    graph = to_graph(Shapes(model, dims))
+    values = dict(graph.values)
+    for operator in graph.operators:
+        written = [values[name] for name in operator.writes]
+        is_known = all(value.integers is not None and "int" in value.dtype for value in written)
+        is_inner = not set(operator.writes) & set(graph.outputs)
+        if operator.name in model.planned and is_known and is_inner:
+            values |= {value.name: replace(value, integers=None) for value in written}
+    graph = replace(graph, values=values)
+    return with_weight_copies(graph) if copies_views else graph
+
+
+def _branch(model: OnnxModel, source: Source) -> OnnxModel:
+    taken = source.settings.get(_WITH_PAST)
+    if not isinstance(taken, bool | None) or taken not in model.branches:
+        raise InputError(f"{model.path} has no branch for {_WITH_PAST} = {taken}")
+    return model.branches[taken]

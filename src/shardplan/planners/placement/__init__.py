@@ -1,0 +1,1 @@
+"""The placement planner: which device runs each node."""

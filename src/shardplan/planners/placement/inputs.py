@@ -1,0 +1,55 @@
+"""Problems and starting plans for `place`, from everything but ONNX."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+
+from shardplan.formats import plan as plan_file
+from shardplan.formats.files import StrPath, content_of, read_json, reading
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
+from shardplan.model.result import Result
+from shardplan.planners.placement import benchmark_format as placement_benchmark
+from shardplan.planners.placement import json_format as placement_json
+from shardplan.planners.placement import networkx_format as placement_networkx
+
+PlacementResult = Result[PlacementProblem, Placement]
+
+
+def parse_objective(name: str) -> Objective:
+    try:
+        return Objective(str(name).lower())
+    except ValueError:
+        raise InputError(unknown_name("objective", str(name), map(str, Objective))) from None
+
+
+def read_problem(
+    input: Any, cluster: Cluster | None, objective: Objective | None
+) -> PlacementProblem:
+    """A problem from a problem, a networkx graph, a JSON file or its content."""
+    if isinstance(input, PlacementProblem):
+        if cluster is None:
+            return input
+        return placement_json.decode_problem(placement_json.encode_problem(input), cluster)
+    if isinstance(input, nx.Graph):
+        return placement_networkx.from_networkx(input, cluster)
+    with content_of(input) as document:
+        if placement_benchmark.is_instance(document):
+            return placement_benchmark.decode_instance(document, objective, cluster)
+        return placement_json.decode_problem(document, cluster)
+
+
+def read_start(problem: PlacementProblem, start: StrPath | Mapping[str, str]) -> Placement:
+    """A placement from device names by node name, or from a split or a plan file."""
+    if isinstance(start, Mapping):
+        return placement_json.decode_placement(problem, start)
+    with reading(Path(start)):
+        document = read_json(Path(start))
+        if placement_benchmark.is_split(document):
+            document = placement_benchmark.decode_split(problem, document)
+        elif isinstance(document, dict) and document.get("format") == plan_file.FORMAT:
+            document = document.get("plan")
+        return placement_json.decode_placement(problem, document)

@@ -1,0 +1,1 @@
+"""Placement of ONNX models: building the problem, and exporting and running plans."""

@@ -1,0 +1,1 @@
+"""The sharding planner: one strategy per node of a pairwise problem."""

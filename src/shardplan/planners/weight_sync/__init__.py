@@ -1,0 +1,1 @@
+"""The weight-sync planner: the rounds that move a whole model's arrays."""

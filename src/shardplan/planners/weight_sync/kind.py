@@ -1,0 +1,86 @@
+"""What can be done with a reshard plan for many arrays."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardplan.formats.free_memory import require_memory
+from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.result import Result
+from shardplan.model.units import format_bytes, format_seconds
+from shardplan.model.weight_sync.evaluate import Schedule, round_costs
+from shardplan.model.weight_sync.problem import ManyProblem
+from shardplan.model.weight_sync.transfers import rounds
+from shardplan.planners.kind import Kind, Table, json_exporter
+from shardplan.planners.weight_sync import json_format as schedule_json
+from shardplan.runtime.backends import open_backend
+from shardplan.runtime.compare import RunOptions, RunReport
+from shardplan.runtime.shard_check import TOO_LARGE, checked_input, report, sample
+from shardplan.runtime.sharded_array import ShardedArray, apply_schedule
+from shardplan.solvers.weight_sync.planner import PLANNER
+
+ManyResult = Result[ManyProblem, Schedule]
+
+_ROWS_SHOWN = 12
+
+
+def _tables(problem: ManyProblem, schedule: Schedule) -> list[Table]:
+    costs = round_costs(problem, schedule)
+    arrays = [set[int]() for _ in costs]
+    for parcel, wave in zip(problem.parcels, schedule.waves, strict=True):
+        arrays[wave].add(parcel.array)
+
+    def row(label: str, first: int, stop: int) -> tuple[str, ...]:
+        some = costs[first:stop]
+        return (
+            label,
+            f"{len(set().union(*arrays[first:stop])):,}",
+            format_bytes(sum(cost.moved for cost in some)),
+            f"{sum(cost.messages for cost in some):,}",
+            format_seconds(sum(cost.seconds for cost in some)),
+            format_bytes(max(cost.memory.max() for cost in some)),
+        )
+
+    busy = [number for number, cost in enumerate(costs) if cost.messages or arrays[number]]
+    rows = [row(str(number), number, number + 1) for number in busy[:_ROWS_SHOWN]]
+    if rest := busy[_ROWS_SHOWN:]:
+        rows.append(row(f"{len(rest)} more", rest[0], len(costs)))
+    columns = ("round", "arrays sent", "bytes moved", "messages", "predicted time", "peak memory")
+    return [Table("Rounds", columns, [*rows, row("total", 0, len(costs))])]
+
+
+def _transfers(problem: ManyProblem, schedule: Schedule) -> dict[str, Any]:
+    return {"steps": schedule_json.encode_rounds(rounds(problem, schedule))}
+
+
+def _run(result: ManyResult, schedule: Schedule, options: RunOptions) -> RunReport:
+    problem, given = result.problem, options.inputs or {}
+    planned = PLANNER.evaluate(problem, schedule).memory
+    elements = sum(math.prod(entry.change.shape) for entry in problem.arrays)
+    require_memory(3 * sum(planned.values()) + 16 * elements, TOO_LARGE)
+    names = [entry.name for entry in problem.arrays]
+    for name in given.keys() - names:
+        raise InputError(unknown_name("array", name, names))
+    rng, sources, expected = np.random.default_rng(options.seed), {}, {}
+    for name, target_name, change in problem.arrays:
+        array = given[name] if name in given else sample(change.shape, change.dtype, rng)
+        array = checked_input(name, array, change.shape, change.dtype)
+        sources[name] = ShardedArray.split(array, change.source)
+        expected[target_name] = ShardedArray.split(array.astype(change.target_dtype), change.target)
+    backend = open_backend(options.backend, problem.cluster)
+    moved = apply_schedule(backend, problem, schedule, sources)
+    return report(moved, expected, backend.usage, planned)
+
+
+KIND = Kind(
+    PLANNER,
+    encode_problem=schedule_json.encode_problem,
+    decode_problem=lambda stored, source: schedule_json.decode_problem(stored.problem),
+    encode_plan=lambda problem, schedule: schedule_json.encode_schedule(schedule),
+    decode_plan=lambda problem, document: schedule_json.decode_schedule(document),
+    describe=lambda problem: ("predicted time", "s"),
+    tables=_tables,
+    exporters={"transfers": json_exporter(_transfers)},
+    run=_run,
+)
