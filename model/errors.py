@@ -1,6 +1,6 @@
 """The errors that shardplan raises on purpose."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -35,3 +35,10 @@ def some_of(names: Iterable[object], limit: int = 3) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return (", ".join(texts[:limit]) or "(none)") + rest
+
+
+def check_known(what: str, names: Iterable[object], known: Collection[str]) -> None:
+    """Raises `InputError`, with the nearest known name, for the first name that is not known."""
+    for name in names:
+        if name not in known:
+            raise InputError(unknown_name(what, str(name), known))

@@ -6,7 +6,23 @@ from pathlib import Path
 
 import shardplan
 from shardplan.cli.main import main
-from tests.conftest import ROOT
+from tests.conftest import EXAMPLES, ROOT, STORED
+
+INTERNAL = {
+    "absent",
+    "copies_views",
+    "divisible",
+    "messages",
+    "priced",
+    "send_time",
+    "topology",
+    "trips",
+}
+"""Attributes of public objects that the layers share among themselves, with no promise."""
+
+
+def public(thing):
+    return [word for word in dir(thing) if not word.startswith("_") and word not in INTERNAL]
 
 
 def describe(name, thing):
@@ -19,22 +35,74 @@ def describe(name, thing):
     else:
         words = [w for w in inspect.signature(thing).parameters if not w.startswith("_")]
         if inspect.isclass(thing):
-            words += [f".{w}" for w in dir(thing) if not w.startswith("_") and w not in words]
+            words += [f".{w}" for w in public(thing) if w not in words]
         yield " ".join([name, *words])
 
 
-def surface():
+def attributes(name, thing):
+    """The names that a callback can use on an object that it is given."""
+    return " ".join([name, *public(thing)])
+
+
+def callbacks(seen):
+    """What the docs promise to heuristics, rules, constraints and readers of a reshard plan."""
+    inputs = {
+        "placement": (shardplan.place, EXAMPLES / "problem.json", {}),
+        "reshard": (shardplan.reshard, EXAMPLES / "reshard.json", {}),
+        "reshard-many": (shardplan.reshard, STORED / "v1-reshard-many.plan.json", {}),
+        "sharding": (shardplan.shard, EXAMPLES / "sharding.json", {}),
+        "model-sharding": (shardplan.shard, STORED / "mlp.onnx", {"cluster": "2xh100"}),
+    }
+    lines = []
+
+    def heuristic(problem, limits):
+        lines.extend([attributes(f"{name} problem", problem), attributes(f"{name} limits", limits)])
+
+    def note_keys(model, variables):
+        """A hook runs in the solver's process, so it leaves what it saw in a file."""
+        key = next(iter(variables))
+        parts = key if isinstance(key, tuple) else [key]
+        kinds = ["name" if isinstance(part, str) else "number" for part in parts]
+        seen.write_text(" ".join([type(model).__name__, *kinds]))
+        model.add_bool_or([])
+
+    for name, (call, given, options) in inputs.items():
+        if given.name.endswith(".plan.json"):
+            given = shardplan.load(given).problem
+        call(given, method=heuristic, **options)
+        hook = shardplan.Constraint(holds=lambda *_: False, post=note_keys)
+        call(given, method="cpsat", warm_start=False, constraints=[hook], **options)
+        lines.append(f"{name} hook {seen.read_text()}")
+        seen.unlink()
+        plan = call(given, method="greedy", **options).plan
+        if name == "reshard":
+            lines += [
+                attributes("reshard step", plan[0]),
+                *describe("step kind", type(plan[0].kind)),
+            ]
+        elif type(plan) is not tuple:
+            lines.append(attributes(f"{name} plan", plan))
+    problem = shardplan.load(STORED / "v1-placement.plan.json").problem
+    for part in ("node", "tensor", "workload"):
+        lines.append(attributes(f"placement {part}", getattr(problem, f"{part}s")[0]))
+    sites = []
+    shardplan.shard(STORED / "mlp.onnx", cluster="2xh100", rules={"Add": sites.append})
+    parts = {"site": sites[0], "site.operator": sites[0].operator, "site.output": sites[0].output}
+    return lines + [attributes(f"rule {name}", part) for name, part in parts.items()]
+
+
+def surface(scratch):
     commands = [
         " ".join(
             [f"$ {name}", *(word for p in command.params for word in p.opts + p.secondary_opts)]
         )
         for name, command in sorted(main.commands.items())
     ]
-    return [*describe("shardplan", shardplan), *commands]
+    return [*describe("shardplan", shardplan), *commands, *callbacks(scratch / "seen")]
 
 
-def test_the_surface_is_as_listed():
-    assert surface() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+def test_the_surface_is_as_listed(tmp_path):
+    assert surface(tmp_path) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
 def test_every_name_is_documented():

@@ -1,11 +1,12 @@
 """Files that a release wrote must open whole in every later one. Never regenerate them."""
 
+import csv
 import json
+import shutil
 
 import pytest
 
 import shardplan
-from shardplan.model.operators.work import Work
 from tests.conftest import STORED
 
 PLANS = sorted(STORED.glob("*.plan.json"))
@@ -53,7 +54,7 @@ def test_a_suite_names_the_same_runs(cli):
 
 
 def reprice(monkeypatch):
-    monkeypatch.setattr(Work, "time", lambda work, device: 1.0)
+    monkeypatch.setattr(shardplan.Device, "compute_time", lambda *_: 1.0)
 
 
 @pytest.mark.parametrize("name", ["model-sharding", "mixed-sharding"])
@@ -99,3 +100,14 @@ def test_an_export_has_all_that_version_1_had(plan, folder, tmp_path):
         json.loads((own / "manifest.json").read_text()) for own in (STORED / folder, tmp_path)
     )
     assert {key: new[key] for key in old} == old
+
+
+def test_a_results_folder_keeps_its_runs_and_plans(cli, tmp_path):
+    folder = shutil.copytree(STORED / "v1-results", tmp_path / "results")
+    with (folder / "results.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    costs = {row["run"]: float(row["objective"]) for row in rows}
+    assert shardplan.read_results(folder).set_index("run")["objective"].to_dict() == costs
+    assert {row["run"]: shardplan.check(folder / row["plan"]).cost for row in rows} == costs
+    assert "0 run, 4 already recorded" in cli("batch", STORED / "v1-results.toml", "-o", folder)
+    assert "auto" in cli("report", folder)

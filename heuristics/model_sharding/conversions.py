@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache, partial
 
-from shardplan.heuristics.reshard.all_pairs import Route, Router
+from shardplan.heuristics.reshard.all_pairs import AllPairsPaths, StepPath
 from shardplan.model.layouts.boxes import Shape
 from shardplan.model.model_sharding.options import Demand, Options
-from shardplan.model.model_sharding.problem import Conversion, ModelPlan
+from shardplan.model.model_sharding.problem import Conversion, ModelShardingPlan
 from shardplan.model.model_sharding.strategies import Strategy
 from shardplan.model.model_sharding.tiling import Tiling, to_layout
 from shardplan.model.operators.graph import Value
@@ -17,7 +17,7 @@ class Converter:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._router = cache(partial(Router, options.costs, options.mesh))
+        self._router = cache(partial(AllPairsPaths, options.costs, options.mesh))
         self._route = cache(self._find_route)
 
     def price(self, value: Value, source: Tiling, target: Tiling) -> Demand:
@@ -29,7 +29,7 @@ class Converter:
         strategies: Sequence[Strategy],
         origins: Mapping[str, Tiling],
         held: Mapping[str, Tiling],
-    ) -> ModelPlan:
+    ) -> ModelShardingPlan:
         """The plan that brings each tensor into its `held` tiling by the fastest steps."""
         options, conversions = self._options, {}
         for name, tensor in options.flow.tensors.items():
@@ -41,9 +41,9 @@ class Converter:
             for task, strategy in enumerate(strategies)
             if (fusion := options.fusion(task, strategy))
         }
-        return ModelPlan(options.mesh, tuple(strategies), origins, conversions, fusions)
+        return ModelShardingPlan(options.mesh, tuple(strategies), origins, conversions, fusions)
 
-    def _find_route(self, shape: Shape, bits: int, source: Tiling, target: Tiling) -> Route:
+    def _find_route(self, shape: Shape, bits: int, source: Tiling, target: Tiling) -> StepPath:
         ends = (to_layout(tiling, len(shape), self._options.mesh) for tiling in (source, target))
         return self._router(shape, bits // 8).route(*ends)
 

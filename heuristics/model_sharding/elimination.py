@@ -1,4 +1,4 @@
-"""Minimises a repeated problem by removing its nodes one by one, doing repeated work only once.
+"""Variable elimination (Bertele and Brioschi, 1972), doing the work of repeated layers once.
 
 A node with two neighbours or fewer is removed exactly, which takes a transformer layer apart. When
 none is left, a node that many others read, such as the attention mask, is cut: each neighbour gets
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardplan.heuristics.model_sharding.repeated import RepeatedProblem
-from shardplan.model.sharding.ragged import Floats, Ints
+from shardplan.model.arrays import Floats, Ints
 
 FREE = -1
 
@@ -21,7 +21,7 @@ class _Removal(NamedTuple):
     """A node's own costs and its neighbours' tables, as positions among the computed arrays."""
 
     node: int
-    own: int
+    node_costs: int
     neighbours: tuple[int, ...]
     tables: tuple[int, ...]
 
@@ -38,11 +38,11 @@ class Folding:
     ) -> None:
         self._problem, self._fixed = problem, fixed
         classes = classes * (problem.sizes.max() + 1) + fixed
-        _, self._examples, own = np.unique(classes, return_index=True, return_inverse=True)
+        _, self._examples, node_costs = np.unique(classes, return_index=True, return_inverse=True)
         self._num_given = len(self._examples) + len(problem.tables)
         self._operations: dict[tuple[Any, ...], int] = {}
-        self._own: list[int] = own.tolist()
-        self._tables: list[dict[int, int]] = [{} for _ in self._own]
+        self._node_costs: list[int] = node_costs.tolist()
+        self._tables: list[dict[int, int]] = [{} for _ in self._node_costs]
         for ends, table in zip(problem.edges.tolist(), problem.edge_tables.tolist(), strict=True):
             self._join(*ends, table=len(self._examples) + table)
         self._removals = [self._remove(node) for node in order]
@@ -60,7 +60,7 @@ class Folding:
         arrays += self._problem.tables
         for function, *operands in self._operations:
             arrays.append(function(*(arrays[operand] for operand in operands)))
-        bound = sum(arrays[last.own].min() for last in self._removals if not last.neighbours)
+        bound = sum(arrays[last.node_costs].min() for last in self._removals if not last.neighbours)
         return float(bound), self._read_back(arrays)
 
     def _priced(self, node: int, price: float) -> Floats:
@@ -69,16 +69,22 @@ class Folding:
         return np.where(allowed, costs + price * usages, np.inf)
 
     def _remove(self, node: int) -> _Removal:
-        own, neighbours = self._own[node], tuple(self._tables[node])
+        node_costs, neighbours = self._node_costs[node], tuple(self._tables[node])
         tables = tuple(self._tables[neighbour].pop(node) for neighbour in neighbours)
         if len(neighbours) == 2:
-            self._join(*neighbours, table=self._apply(_through, own, *tables))
+            self._join(*neighbours, table=self._apply(_through, node_costs, *tables))
         else:
-            share = self._apply(_share(len(neighbours)), own) if len(neighbours) > 1 else own
+            share = (
+                self._apply(_share(len(neighbours)), node_costs)
+                if len(neighbours) > 1
+                else node_costs
+            )
             for neighbour, table in zip(neighbours, tables, strict=True):
                 least = self._apply(_least, share, table)
-                self._own[neighbour] = self._apply(np.add, self._own[neighbour], least)
-        return _Removal(node, own, neighbours, tables)
+                self._node_costs[neighbour] = self._apply(
+                    np.add, self._node_costs[neighbour], least
+                )
+        return _Removal(node, node_costs, neighbours, tables)
 
     def _join(self, *ends: int, table: int) -> None:
         first, second = ends
@@ -92,13 +98,13 @@ class Folding:
         return self._operations.setdefault((function, *operands), position)
 
     def _read_back(self, arrays: Sequence[Floats]) -> Ints:
-        choice = [0] * len(self._own)
+        choice = [0] * len(self._node_costs)
         known: dict[Hashable, int] = {}
-        for node, own, neighbours, tables in reversed(self._removals):
+        for node, node_costs, neighbours, tables in reversed(self._removals):
             picks = [choice[neighbour] for neighbour in neighbours]
-            if (key := (own, tables, *picks)) not in known:
+            if (key := (node_costs, tables, *picks)) not in known:
                 rows = (arrays[table][pick] for table, pick in zip(tables, picks, strict=True))
-                known[key] = int(sum(rows, arrays[own]).argmin())
+                known[key] = int(sum(rows, arrays[node_costs]).argmin())
             choice[node] = known[key]
         return np.array(choice, np.int64)
 
@@ -113,7 +119,7 @@ def removal_order(problem: RepeatedProblem) -> Iterator[int]:
     ranks = [(-len(problem.menus[menu].costs), menu, node) for node, menu in enumerate(menus)]
     largest = [int(menu.usages.max()) for menu in problem.menus]
     ready = sorted(rank for rank in ranks if len(neighbours[rank[-1]]) <= 2)
-    waiting = {node for node, own in enumerate(neighbours) if len(own) > 2}
+    waiting = {node for node, adjacent in enumerate(neighbours) if len(adjacent) > 2}
     while ready or waiting:
         if ready:
             node = heapq.heappop(ready)[-1]
@@ -130,15 +136,15 @@ def removal_order(problem: RepeatedProblem) -> Iterator[int]:
                 heapq.heappush(ready, ranks[neighbour])
 
 
-def _least(own: Floats, table: Floats) -> Floats:
-    least: Floats = (table + own).min(axis=1)
+def _least(node_costs: Floats, table: Floats) -> Floats:
+    least: Floats = (table + node_costs).min(axis=1)
     return least
 
 
-def _through(own: Floats, first: Floats, second: Floats) -> Floats:
-    least: Floats = ((first + own)[:, None, :] + second).min(axis=2)
+def _through(node_costs: Floats, first: Floats, second: Floats) -> Floats:
+    least: Floats = ((first + node_costs)[:, None, :] + second).min(axis=2)
     return least
 
 
 def _share(count: int) -> Callable[[Floats], Floats]:
-    return lambda own: own / count
+    return lambda node_costs: node_costs / count

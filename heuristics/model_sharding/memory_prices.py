@@ -1,4 +1,4 @@
-"""Meets the memory limit of a repeated problem by putting a price on memory.
+"""Lagrangian relaxation of the memory limit (Fisher, 1981), for a repeated problem.
 
 Whatever the prices, the cheapest plan with memory paid for, less the price of all the memory there
 is, bounds the cost of every plan that fits. Moments at which like nodes are live share one price,
@@ -10,11 +10,11 @@ from collections.abc import Callable
 from itertools import takewhile
 
 import numpy as np
-from scipy.optimize import linprog
 
 from shardplan.heuristics.model_sharding.elimination import FREE, Folding, removal_order
 from shardplan.heuristics.model_sharding.repeated import RepeatedProblem
-from shardplan.model.sharding.ragged import Floats, Ints
+from shardplan.heuristics.sharding.master_lp import cheapest_mixture
+from shardplan.model.arrays import Floats, Ints
 
 _DEAREST = 1e6
 """The highest price of all the memory, in units of the cheapest plan's cost."""
@@ -136,17 +136,11 @@ class PriceSearch:
     def _mix_plans(self) -> tuple[Floats, float]:
         """The prices and cost of the cheapest mixture of plans, which may overflow at a price."""
         unit, limit = self._costs[0] or 1.0, self.problem.limit or 1
-        loads = np.transpose(self._loads) / limit - 1
-        mixture = linprog(
-            np.append(np.array(self._costs) / unit, _DEAREST),
-            A_ub=np.column_stack((loads, -np.ones(len(loads)))),
-            b_ub=np.zeros(len(loads)),
-            A_eq=[[1] * len(self._costs) + [0]],
-            b_eq=[1],
-        )
-        if mixture.fun is None:
-            return np.zeros(len(loads)), 0.0
-        return np.maximum(0, -mixture.ineqlin.marginals) * unit / limit, mixture.fun * unit
+        excesses = np.transpose(self._loads) / limit - 1
+        mixture = cheapest_mixture(np.array(self._costs) / unit, excesses, _DEAREST)
+        if mixture is None:
+            return np.zeros(len(excesses)), 0.0
+        return mixture.prices * unit / limit, mixture.cost * unit
 
     def _keep(self, choice: Ints) -> bool:
         """Remembers a plan if it is the best so far. Returns whether it fits."""

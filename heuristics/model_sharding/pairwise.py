@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardplan.heuristics.model_sharding.conversions import converter
-from shardplan.heuristics.model_sharding.repeated import Menu, RepeatedProblem
-from shardplan.model.model_sharding.dataflow import COMPUTE, Tensor, step
+from shardplan.heuristics.model_sharding.repeated import OptionCosts, RepeatedProblem
+from shardplan.model.arrays import Floats, Ints
+from shardplan.model.model_sharding.dataflow import COMPUTE, LiveTensor, step
 from shardplan.model.model_sharding.options import Options, anonymous
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
 from shardplan.model.model_sharding.tiling import PARTIAL, Tiling, can_become, serves, tilings
 from shardplan.model.operators.graph import Value
-from shardplan.model.sharding.ragged import Floats, Ints
 
 Tilings = tuple[Tiling, ...]
 
@@ -57,9 +57,9 @@ class _TensorKind(NamedTuple):
 class Pairwise:
     """Builds `problem`, and translates between its choices and plans."""
 
-    def __init__(self, model: ModelProblem, options: Options) -> None:
+    def __init__(self, model: ModelShardingProblem, options: Options) -> None:
         self.options, flow = options, options.flow
-        self._menus: list[Menu] = []
+        self._menus: list[OptionCosts] = []
         self._tables: list[Floats] = []
         self._kinds: list[_Kind] = []
         self._intervals: list[tuple[int, int]] = []
@@ -82,7 +82,7 @@ class Pairwise:
             None if model.capacity is None else model.capacity - flow.constant_bytes,
         )
 
-    def decode(self, choice: Sequence[int] | Ints) -> ModelPlan:
+    def decode(self, choice: Sequence[int] | Ints) -> ModelShardingPlan:
         meant = [kind.meanings[pick] for kind, pick in zip(self._kinds, choice, strict=True)]
         return converter(self.options).plan(
             [meant[node] for node in self._task_nodes],
@@ -90,7 +90,7 @@ class Pairwise:
             {name: meant[node].tiling for name, node in self._tensor_nodes.items()},
         )
 
-    def encode(self, plan: ModelPlan) -> tuple[int, ...] | None:
+    def encode(self, plan: ModelShardingPlan) -> tuple[int, ...] | None:
         """The choice with a plan's strategies and tilings, or None if it has pointless ones."""
         meant: dict[int, Any] = dict(zip(self._task_nodes, plan.strategies, strict=True))
         meant |= {node: plan.origins[name] for name, node in self._origin_nodes.items()}
@@ -130,14 +130,16 @@ class Pairwise:
                 self._add_tensor(tensor)
         self._edges += [(node, self._task_nodes[task], table) for node, task, table in self._reads]
 
-    def _add_tensor(self, tensor: Tensor) -> None:
+    def _add_tensor(self, tensor: LiveTensor) -> None:
         options, value = self.options, tensor.value
         if tensor.writer:
             source = self._task_nodes[tensor.writer.task]
             sources = options.writes(*tensor.writer)
         else:
             source = self._add_origin(value.storage or value.name)
-            sources = tuple(options.viewed(tensor, own) for own in self._kinds[source].meanings)
+            sources = tuple(
+                options.viewed(tensor, origin) for origin in self._kinds[source].meanings
+            )
         reads = tuple(options.reads(*reader) for reader in tensor.readers)
         kind = self._tensor_kind(anonymous(value), sources, reads, tensor.converted >= 0)
         conversion = self._add(kind.conversion, max(0, tensor.converted), tensor.converted + 1)
@@ -173,11 +175,13 @@ class Pairwise:
     def _tensor_menus(
         self, value: Value, sources: Tilings, reads: tuple[Tilings, ...], movable: bool
     ) -> _TensorKind:
-        pending = dict.fromkeys(read for own in reads for read in own if PARTIAL in read)
+        pending = dict.fromkeys(
+            read for reader_tilings in reads for read in reader_tilings if PARTIAL in read
+        )
         targets = [
             target
             for target in (*tilings(value, self.options.mesh), *pending)
-            if all(any(serves(target, read) for read in own) for own in reads)
+            if all(any(serves(target, read) for read in reader_tilings) for reader_tilings in reads)
         ]
         prices = {
             source: dict(
@@ -195,10 +199,12 @@ class Pairwise:
             self._table(
                 [[prices[s].get(option, np.inf) for option in conversions] for s in sources]
             ),
-            self._allowing([[option.holding == own for own in holdings] for option in conversions]),
+            self._allowing(
+                [[option.holding == holding for holding in holdings] for option in conversions]
+            ),
             [
-                self._allowing([[serves(h.tiling, r) for r in own] for h in holdings])
-                for own in reads
+                self._allowing([[serves(h.tiling, r) for r in reader_tilings] for h in holdings])
+                for reader_tilings in reads
             ],
         )
 
@@ -213,7 +219,9 @@ class Pairwise:
     def _menu(
         self, meanings: Sequence[Any], sizes: list[int], seconds: list[float] | None = None
     ) -> _Kind:
-        self._menus.append(Menu(np.array(seconds or [0.0] * len(sizes)), np.array(sizes, np.int64)))
+        self._menus.append(
+            OptionCosts(np.array(seconds or [0.0] * len(sizes)), np.array(sizes, np.int64))
+        )
         return _Kind(meanings, len(self._menus) - 1)
 
     def _table(self, rows: list[list[float]] | Floats) -> int:

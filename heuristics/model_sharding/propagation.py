@@ -4,9 +4,9 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from functools import cache
 
 from shardplan.heuristics.model_sharding.conversions import converter
-from shardplan.model.model_sharding.dataflow import Tensor
+from shardplan.model.model_sharding.dataflow import LiveTensor
 from shardplan.model.model_sharding.options import Options
-from shardplan.model.model_sharding.problem import ModelPlan
+from shardplan.model.model_sharding.problem import ModelShardingPlan
 from shardplan.model.model_sharding.strategies import Strategy
 from shardplan.model.model_sharding.tiling import (
     PARTIAL,
@@ -40,16 +40,16 @@ def propagate(
     for index, task in enumerate(flow.tasks):
         have = tuple(lying.get(value.name, whole) for value in task.operands)
         chosen.append(choose(flow.twins[index], marks[index] if marks else None, have))
-        for value, own, read in zip(task.operands, have, chosen[-1].inputs, strict=True):
-            if own != whole and PARTIAL not in read:  # Later readers find it as it is now held.
-                lying[value.name] = serving_all((summed(own), read))
+        for value, held, read in zip(task.operands, have, chosen[-1].inputs, strict=True):
+            if held != whole and PARTIAL not in read:  # Later readers find it as it is now held.
+                lying[value.name] = serving_all((summed(held), read))
         lying.update(zip(task.operator.outputs, chosen[-1].outputs, strict=True))
     return tuple(chosen)
 
 
 def complete(
     options: Options, strategies: Sequence[Strategy], scattered: Mapping[str, Container[int]]
-) -> ModelPlan:
+) -> ModelShardingPlan:
     """The plan that holds each tensor in the smallest tiles that serve all its readers.
 
     Weights are stored as they are read, but those in `scattered` are also cut along the given
@@ -57,7 +57,7 @@ def complete(
     """
     flow = options.flow
 
-    def needed(tensor: Tensor) -> Tiling:
+    def needed(tensor: LiveTensor) -> Tiling:
         reads = tuple(strategies[task].inputs[position] for task, position in tensor.readers)
         if not reads and tensor.writer:
             return summed(strategies[tensor.writer.task].outputs[tensor.writer.position])
@@ -84,7 +84,9 @@ def _stored(
         pairs = ((options.viewed(view, origin), held[view.value.name]) for view in views)
         return all(_only_gathers(source, target, spare_axes) for source, target in pairs)
 
-    return min(filter(suits, options.origins(name)), key=lambda own: options.size(own, weight))
+    return min(
+        filter(suits, options.origins(name)), key=lambda origin: options.size(origin, weight)
+    )
 
 
 def _only_gathers(source: Tiling, target: Tiling, axes: Container[int]) -> bool:

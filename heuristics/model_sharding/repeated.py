@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.model.arrays import Floats, Ints
 from shardplan.model.sharding.memory import Timeline
 from shardplan.model.sharding.problem import FORBIDDEN, ShardingProblem
-from shardplan.model.sharding.ragged import Floats, Ints, offsets
+from shardplan.model.sharding.ragged import offsets
 
 
-class Menu(NamedTuple):
+class OptionCosts(NamedTuple):
     """The cost and the usage of each option of a node."""
 
     costs: Floats
@@ -29,7 +30,7 @@ class RepeatedProblem:
         The position in `menus` for each node, and in `tables` for each edge.
     """
 
-    menus: Sequence[Menu] = field(repr=False)
+    menus: Sequence[OptionCosts] = field(repr=False)
     node_menus: Ints
     intervals: Ints
     tables: Sequence[Floats] = field(repr=False)

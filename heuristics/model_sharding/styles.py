@@ -12,7 +12,7 @@ from shardplan.heuristics.model_sharding.propagation import complete, propagate
 from shardplan.model.model_sharding.dataflow import Dataflow
 from shardplan.model.model_sharding.evaluate import evaluate, forecast
 from shardplan.model.model_sharding.options import Options
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
 from shardplan.model.model_sharding.strategies import Strategy
 from shardplan.model.model_sharding.tiling import (
     PARTIAL,
@@ -50,18 +50,20 @@ class _Operand(NamedTuple):
     read: int
 
 
-def replicate(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
+def replicate(problem: ModelShardingProblem, limits: Limits) -> ModelShardingPlan | None:
     """Every device runs the whole model."""
     options = problem.options[problem.meshes[0]]
     return complete(options, _by_axes(options, (Axis.IDLE,) * len(options.mesh.sizes)), {})
 
 
-def data_parallel(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
+def data_parallel(problem: ModelShardingProblem, limits: Limits) -> ModelShardingPlan | None:
     """The batch is split as far as it divides, and every device stores all weights."""
-    return _best(problem, (complete(options, own, {}) for options, own in _batch_splits(problem)))
+    return _best(
+        problem, (complete(options, chosen, {}) for options, chosen in _batch_splits(problem))
+    )
 
 
-def fsdp(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
+def fsdp(problem: ModelShardingProblem, limits: Limits) -> ModelShardingPlan | None:
     """As data parallel, with every weight scattered over one mesh axis or all of them."""
     plans = (
         complete(options, strategies, dict.fromkeys(problem.flow.weights, axes))
@@ -71,7 +73,7 @@ def fsdp(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
     return _best(problem, plans)
 
 
-def megatron(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
+def megatron(problem: ModelShardingProblem, limits: Limits) -> ModelShardingPlan | None:
     """Products with weights are split by columns and then by rows. One axis may split the batch."""
     splits = list(_megatron_splits(problem.flow))
     plans = (
@@ -83,15 +85,17 @@ def megatron(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
     return _best(problem, plans)
 
 
-def greedy(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
+def greedy(problem: ModelShardingProblem, limits: Limits) -> ModelShardingPlan | None:
     """Each operator takes what is quickest next. Large weights are scattered until all fits."""
     return _best(problem, (_greedy(problem, options) for options in problem.options.values()))
 
 
-def _best(problem: ModelProblem, plans: Iterable[ModelPlan]) -> ModelPlan | None:
+def _best(
+    problem: ModelShardingProblem, plans: Iterable[ModelShardingPlan]
+) -> ModelShardingPlan | None:
     """The quickest plan that fits, or else the one that comes closest."""
 
-    def rating(plan: ModelPlan) -> tuple[int, float]:
+    def rating(plan: ModelShardingPlan) -> tuple[int, float]:
         verdict = evaluate(problem, plan)
         return 0 if verdict.feasible else max(verdict.memory.values()), verdict.cost
 
@@ -109,7 +113,7 @@ def _batch_parts(options: Options, axes: Iterable[Axis]) -> int:
     return count(tiling, 0, options.mesh) if divides or 0 not in tiling else 0
 
 
-def _batch_splits(problem: ModelProblem) -> Iterator[tuple[Options, tuple[Strategy, ...]]]:
+def _batch_splits(problem: ModelShardingProblem) -> Iterator[tuple[Options, tuple[Strategy, ...]]]:
     """Each way to cut the batch into as many parts as possible."""
     ways = [
         (_batch_parts(options, axes), options, axes)
@@ -129,7 +133,7 @@ def _by_axes(
         merits = []
         for axis, use in enumerate(axes):
             pairs = zip(have, strategy.inputs, strict=True)
-            operands = [_Operand(own[axis], read[axis]) for own, read in pairs]
+            operands = [_Operand(held[axis], read[axis]) for held, read in pairs]
             merits.append(_merit(use, split, operands, strategy.outputs[0][axis]))
         return -sum(merits)
 
@@ -140,7 +144,7 @@ def _merit(use: Axis, split: Hashable, operands: list[_Operand], written: int) -
     """How well a strategy suits one mesh axis. Leaving the axis idle is always possible."""
     if written == WHOLE and all(operand.read == WHOLE for operand in operands):
         return 0
-    follows = written >= 0 and any(own == read >= 0 for own, read in operands)
+    follows = written >= 0 and any(held == read >= 0 for held, read in operands)
     if use is not Axis.TENSOR:
         return 3 if follows and use is Axis.DATA else -math.inf
     first = operands[0].read if operands else WHOLE
@@ -174,7 +178,7 @@ def _megatron_splits(flow: Dataflow) -> Iterator[Split | None]:
             in_region.update(task.operator.writes)
 
 
-def _greedy(problem: ModelProblem, options: Options) -> ModelPlan:
+def _greedy(problem: ModelShardingProblem, options: Options) -> ModelShardingPlan:
     flow = problem.flow
     strategies = propagate(options, replicated(options.mesh), partial(_seconds, options))
     scattered: dict[str, range] = {}

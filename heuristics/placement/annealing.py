@@ -11,7 +11,8 @@ from shardplan.heuristics.placement import annealing_kernel
 from shardplan.heuristics.placement.annealing_kernel import Rules, Trail
 from shardplan.heuristics.placement.flat import FlatGraph, group_homes, grouped, node_homes
 from shardplan.heuristics.placement.moves import Precedence, Tally, recount
-from shardplan.model.placement.problem import Ints, Objective, Placement, PlacementProblem
+from shardplan.model.arrays import Ints
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
 
 _STEPS_PER_CALL = 500
 _HEATS = (3e-3, 3e-2, 1e-3, 1e-1, 3e-4, 1e-2)

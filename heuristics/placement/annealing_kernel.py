@@ -1,4 +1,4 @@
-"""Simulated annealing whose moves are clusters of groups, grown along the dearest tensors.
+"""Simulated annealing (Kirkpatrick et al., 1983) with cluster moves (after Wolff, 1989).
 
 Moving one operator cuts its large tensors and is nearly always refused. A cluster instead grows
 until it reaches a cheap boundary, and a second cluster may then restore the balance.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardplan.heuristics.placement.flat import FlatGraph, Lists
 from shardplan.heuristics.placement.moves import Precedence, Tally, entry, kernel, makespan, move
-from shardplan.model.placement.problem import Floats, Ints
+from shardplan.model.arrays import Floats, Ints
 
 SERIAL, THROUGHPUT, LATENCY = range(3)
 

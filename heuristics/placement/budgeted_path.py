@@ -1,12 +1,22 @@
-"""The cheapest path through a trellis within a budget of resident bytes."""
+"""The resource-constrained shortest path through a trellis (Handler and Zang, 1980).
+
+Each arc costs time and adds resident bytes, and a path may hold only so many. Partial paths, called
+labels, are extended one step at a time. A label is dropped if another one in the same state is no
+slower and no larger, or if a lower bound shows that it cannot beat the best plan.
+
+That bound is Lagrangian. Charge a price for each byte, and the cheapest way from each state to the
+end is a plain shortest path. Refund the price of the bytes that the label has left, and the result
+is at most what any completion that fits would cost. Several prices are tried and the best counts.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.heuristics.placement.trellis import Step
-from shardplan.model.placement.problem import Floats, Ints, Placement
+from shardplan.heuristics.placement.trellis import TrellisStep
+from shardplan.model.arrays import Floats, Ints
+from shardplan.model.placement.problem import Placement
 
 _PRICES_PER_ROUND, _PRICE_ROUNDS = 12, 3
 
@@ -38,7 +48,7 @@ class BudgetedPaths:
     to pay. `bound` is the best such bound on a whole path.
     """
 
-    def __init__(self, trellis: list[Step], budget: int, max_live: int) -> None:
+    def __init__(self, trellis: list[TrellisStep], budget: int, max_live: int) -> None:
         self._steps = [
             s._replace(cost=np.where(s.live > max_live, np.inf, s.cost)) for s in trellis
         ]
@@ -63,11 +73,9 @@ class BudgetedPaths:
         """
         starts = np.arange(len(self._steps[0].cost))
         zeros = np.zeros_like(starts)
-        labels, arcs, floor = (
-            _Labels(starts, np.zeros(len(starts)), zeros, zeros, zeros),
-            [],
-            math.inf,
-        )
+        labels = _Labels(starts, np.zeros(len(starts)), zeros, zeros, zeros)
+        arcs = []  # For each step, how its labels came about, so that the best can be traced back.
+        floor = math.inf
         for step, to_go in zip(self._steps, self._to_go[1:], strict=True):
             labels = _undominated(self._extended(labels, step))
             spare = self._refunded - labels.resident
@@ -95,7 +103,7 @@ class BudgetedPaths:
             to_go.append((priced + to_go[-1][step.successor]).min(axis=1))
         return to_go[::-1]
 
-    def _extended(self, labels: _Labels, step: Step) -> _Labels:
+    def _extended(self, labels: _Labels, step: TrellisStep) -> _Labels:
         state = labels.state
         extended = _Labels(
             step.successor[state].ravel(),

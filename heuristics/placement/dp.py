@@ -1,4 +1,9 @@
-"""Dynamic programming: the best pipeline whose stages are runs of one topological order."""
+"""Chain partitioning by dynamic programming (Bokhari, 1988), for pipelines.
+
+With the nodes in one topological order, a pipeline is a set of cuts, and a stage's time and memory
+depend only on the run of nodes between two of them. The best pipeline up to each cut then follows
+from those up to the earlier cuts. Other orders may allow better ones, so this proves nothing.
+"""
 
 import itertools
 import math
@@ -12,14 +17,8 @@ import numpy as np
 from shardplan.heuristics.placement.flat import FlatGraph, flatten, node_homes
 from shardplan.heuristics.placement.order import BlockGraph, device_orders
 from shardplan.heuristics.placement.segment_costs import Penalty, Segments
-from shardplan.model.placement.problem import (
-    Floats,
-    Ints,
-    Objective,
-    Placement,
-    PlacementProblem,
-    Transfers,
-)
+from shardplan.model.arrays import Floats, Ints
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem, Transfers
 from shardplan.model.result import Limits
 
 _MAX_CUTS = 600

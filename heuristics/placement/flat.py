@@ -11,15 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.model.arrays import Floats, Ints
 from shardplan.model.placement.bounds import candidates
 from shardplan.model.placement.memory import memory_profile
-from shardplan.model.placement.problem import (
-    Floats,
-    Ints,
-    Placement,
-    PlacementProblem,
-    Transfers,
-)
+from shardplan.model.placement.problem import Placement, PlacementProblem, Transfers
 
 
 class Lists(NamedTuple):
@@ -67,13 +62,13 @@ class FlatGraph(NamedTuple):
 
 
 def flatten(problem: PlacementProblem) -> FlatGraph:
-    devices, group_of = range(problem.num_devices), np.array(problem.group_of)
-    links = [[problem.cluster.link(source, target) for target in devices] for source in devices]
-    latencies = np.array([[link.latency for link in row] for row in links], dtype=np.float64)
-    paces = np.array([[1 / link.bandwidth for link in row] for row in links])
+    """The problem as arrays over its groups of colocated nodes."""
+    group_of = np.array(problem.group_of)
+    latencies = problem.cluster.topology.latencies
+    paces = 1 / problem.cluster.topology.bandwidths
     times = np.zeros((len(problem.groups), problem.num_devices))
-    own = np.where(candidates(problem), problem.weighted_times, np.inf)
-    np.add.at(times, group_of, own + _io_times(problem, latencies, paces))
+    node_times = np.where(candidates(problem), problem.weighted_times, np.inf)
+    np.add.at(times, group_of, node_times + _io_times(problem, latencies, paces))
     held, live = np.zeros(len(problem.groups)), np.zeros(len(problem.groups))
     np.add.at(held, group_of, np.max([work.held for work in problem.workloads], axis=0))
     np.maximum.at(live, group_of, _live_bytes(problem))
@@ -101,10 +96,12 @@ def flatten(problem: PlacementProblem) -> FlatGraph:
 
 
 def group_homes(problem: PlacementProblem, placement: Placement) -> Ints:
+    """The device of each group of colocated nodes."""
     return np.array([placement[members[0]] for members in problem.groups], dtype=np.int64)
 
 
 def node_homes(problem: PlacementProblem, homes: Ints) -> Placement:
+    """The placement that puts each node on its group's device."""
     return tuple(homes[problem.group_of].tolist())
 
 

@@ -1,4 +1,8 @@
-"""List scheduling by heterogeneous earliest finish time (Topcuoglu, Hariri and Wu, 2002)."""
+"""List scheduling by heterogeneous earliest finish time (Topcuoglu, Hariri and Wu, 2002).
+
+Nodes are ranked by the longest path from them to the end. Each in turn goes to the device with room
+on which it would finish first.
+"""
 
 import math
 
@@ -6,7 +10,8 @@ import numpy as np
 
 from shardplan.heuristics.placement.order import even_load, pipeline_blocks
 from shardplan.heuristics.placement.packing import DeviceMemory
-from shardplan.model.placement.problem import Floats, Objective, Placement, PlacementProblem
+from shardplan.model.arrays import Floats
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
 from shardplan.model.placement.timing import transfer_time
 from shardplan.model.result import Limits
 
@@ -24,8 +29,8 @@ def heft(problem: PlacementProblem, limits: Limits) -> Placement | None:
     tasks = pipeline_blocks(problem)
     task_of = {node: task for task, nodes in enumerate(tasks) for node in nodes}
     inputs = _inputs(problem, task_of, len(tasks))
-    own = np.where(problem.allowed, problem.weighted_times, np.inf)
-    times = np.array([own[nodes].sum(axis=0) for nodes in tasks])
+    node_times = np.where(problem.allowed, problem.weighted_times, np.inf)
+    times = np.array([node_times[nodes].sum(axis=0) for nodes in tasks])
     if np.isinf(times).all(axis=1).any():
         return None
     memories = [DeviceMemory(problem, capacity) for capacity in problem.capacities]

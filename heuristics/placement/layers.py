@@ -20,6 +20,7 @@ def whole_layers(problem: PlacementProblem, limits: Limits) -> Placement | None:
 
 
 def has_layers(problem: PlacementProblem) -> bool:
+    """Whether the nodes' names show more than one numbered layer."""
     return len(set(_named_layers(problem).values())) > 1
 
 

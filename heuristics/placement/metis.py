@@ -1,13 +1,17 @@
-"""Balanced minimum-cut partitioning by METIS."""
+"""Multilevel graph partitioning by METIS (Karypis and Kumar, 1998).
+
+It cuts the graph into parts of balanced weight with as little as possible between them.
+"""
 
 import numpy as np
 from scipy.sparse import coo_array
 
 from shardplan.heuristics.placement.flat import FlatGraph, flatten, node_homes
+from shardplan.model.arrays import Floats, Ints
 from shardplan.model.errors import InputError
 from shardplan.model.placement.bounds import relative_speeds
 from shardplan.model.placement.evaluate import cheapest
-from shardplan.model.placement.problem import Floats, Ints, Placement, PlacementProblem
+from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.result import Limits
 
 

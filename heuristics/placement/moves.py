@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from shardplan.heuristics.placement.flat import FlatGraph
-from shardplan.model.placement.problem import Floats, Ints
+from shardplan.model.arrays import Floats, Ints
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -65,6 +65,7 @@ def recount(graph: FlatGraph, tally: Tally) -> None:
 
 @kernel
 def move(graph: FlatGraph, tally: Tally, group: int, target: int) -> None:
+    """Puts a group on the device `target`, and updates the loads and memory in `tally`."""
     source = tally.homes[group]
     tally.loads[source] -= graph.times[group, source]
     tally.loads[target] += graph.times[group, target]

@@ -7,7 +7,8 @@ import networkx as nx
 import numpy as np
 
 from shardplan.heuristics.placement.flat import FlatGraph
-from shardplan.model.placement.problem import Ints, PlacementProblem
+from shardplan.model.arrays import Ints
+from shardplan.model.placement.problem import PlacementProblem
 
 
 def pipeline_blocks(problem: PlacementProblem) -> list[list[int]]:

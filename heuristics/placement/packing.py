@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.placement.memory import lifetime
-from shardplan.model.placement.problem import Ints, Memory, PlacementProblem
+from shardplan.model.placement.problem import Memory, PlacementProblem
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shardplan.heuristics.placement.flat import FlatGraph
-from shardplan.model.placement.problem import Floats, Ints
+from shardplan.model.arrays import Floats, Ints
 
 Penalty = Callable[[Floats], Floats]
 

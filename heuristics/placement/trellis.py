@@ -1,15 +1,22 @@
-"""The serial placements of a narrow graph, as the paths through a layered graph of states.
+"""The serial placements of a narrow graph, as the paths through a trellis (Viterbi, 1967).
 
-The nodes are decided from last to first. A state says which devices still need each tensor that
-crosses the cut, which is all that the cost and memory of the earlier nodes depend on.
+A trellis is a graph in layers. Here each layer decides one node, from the last to the first, and
+has one arc for each state and device. A *state* says which devices still need each tensor that
+crosses the cut between the decided nodes and the rest. That is all that the earlier nodes' time and
+memory depend on: a producer sends its tensor once to each device that needs it. So placements that
+reach the same state merge, and a model with few tensors across any cut has few states.
+
+A state is one integer, with a field of one bit per device for each such tensor, and for each group
+of colocated nodes that is partly placed. Memory is followed on one *watched* device only.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.model.arrays import Floats, Ints
 from shardplan.model.placement.bounds import candidates
-from shardplan.model.placement.problem import Floats, Ints, Memory, PlacementProblem
+from shardplan.model.placement.problem import Memory, PlacementProblem
 
 _STATE_BITS = 62
 _MAX_ARCS_PER_STEP, _MAX_ARCS = 2**15, 2**21
@@ -19,7 +26,7 @@ class TooWideError(Exception):
     """So many tensors cross some cut that the states cannot be listed."""
 
 
-class Step(NamedTuple):
+class TrellisStep(NamedTuple):
     """One node's arcs, as states by devices. The bytes are those of the watched device.
 
     Attributes
@@ -36,7 +43,7 @@ class Step(NamedTuple):
     successor: Ints
 
 
-def build_trellis(problem: PlacementProblem, watched: int) -> list[Step]:
+def build_trellis(problem: PlacementProblem, watched: int) -> list[TrellisStep]:
     """The steps from the last node to the first. All workloads must have equal resident bytes."""
     builder, steps, num_arcs = _Builder(problem, watched), [], 0
     for node in reversed(range(problem.num_nodes)):
@@ -84,10 +91,8 @@ class _Builder:
         self._messages = np.array([work.messages for work in problem.workloads]).T
         self._scratch = np.array([work.scratch for work in problem.workloads]).T
         self._weights = np.array([work.weight for work in problem.workloads])
-        devices = range(problem.num_devices)
-        links = [[problem.cluster.link(source, target) for target in devices] for source in devices]
-        self._latencies = np.array([[link.latency for link in row] for row in links])
-        self._bandwidths = np.array([[link.bandwidth for link in row] for row in links])
+        self._latencies = problem.cluster.topology.latencies
+        self._bandwidths = problem.cluster.topology.bandwidths
         self._fields = _Fields(problem.num_devices)
         self._states = np.zeros(1, dtype=np.int64)
         self._outputs = {
@@ -98,11 +103,12 @@ class _Builder:
         for group in set(self._outputs.values()):  # Later nodes must know where outputs wait.
             self._states = self._fields.add(self._branches(), group, self._devices).ravel()
 
-    def step(self, node: int) -> Step:
+    def step(self, node: int) -> TrellisStep:
+        """The arcs that decide `node`, from the states that the later nodes have left."""
         problem, fields = self._problem, self._fields
         states, group = self._branches(), ("group", problem.group_of[node])
         cost = self._times[node] + self._transfer_times(states, node)
-        if group in fields.shifts:
+        if group in fields.shifts:  # A later node of its group has chosen the device.
             cost[fields.has(states, group, self._devices) == 0] = np.inf
         resident = self._new_resident(states, node)
         states = fields.add(states, group, self._devices)
@@ -113,7 +119,7 @@ class _Builder:
             states = fields.drop(states, key)
         successor, is_arc = np.zeros_like(states), np.isfinite(cost)
         self._states, successor[is_arc] = np.unique(states[is_arc], return_inverse=True)
-        return Step(cost, resident, live, successor)
+        return TrellisStep(cost, resident, live, successor)
 
     def _branches(self) -> Ints:
         """Each state once per device."""

@@ -8,13 +8,13 @@ from shardplan.heuristics.reshard.pathways import (
     gathered_axes,
     pathways_intermediate,
 )
+from shardplan.model.layouts.equivalence import equivalent
 from shardplan.model.layouts.layout import Axes, Layout, Mesh
 from shardplan.model.reshard.problem import ReshardProblem
-from shardplan.model.reshard.rules import equivalent
 from shardplan.model.reshard.steps import StepKind, Steps, as_groups
 from shardplan.model.result import Limits
 
-Placement = int | str
+AxisPlacement = int | str
 """What one mesh axis does, in DTensor's terms: it splits a dim, or is one of the two below."""
 
 _REPLICATE, _PARTIAL = "replicate", "partial"
@@ -98,7 +98,7 @@ def dtensor(problem: ReshardProblem, limits: Limits) -> Steps | None:
         return None
     trail, now, goal = _Trail(problem), _placements(source), _placements(target)
 
-    def change(axis: str, placement: Placement) -> None:
+    def change(axis: str, placement: AxisPlacement) -> None:
         if now[axis] != placement:
             kind, now[axis] = _kind(now[axis], placement), placement
             spec = [_axes_with(now, dim, mesh.names) for dim in range(len(problem.shape))]
@@ -115,17 +115,19 @@ def dtensor(problem: ReshardProblem, limits: Limits) -> Steps | None:
     return trail.steps
 
 
-def _placements(layout: Layout) -> dict[str, Placement]:
-    placements: dict[str, Placement] = dict.fromkeys(layout.replicated, _REPLICATE)
+def _placements(layout: Layout) -> dict[str, AxisPlacement]:
+    placements: dict[str, AxisPlacement] = dict.fromkeys(layout.replicated, _REPLICATE)
     placements |= dict.fromkeys(layout.partial, _PARTIAL)
     return placements | {axis: dim for dim, axes in enumerate(layout.spec) for axis in axes}
 
 
-def _axes_with(placements: dict[str, Placement], wanted: Placement, among: Iterable[str]) -> Axes:
+def _axes_with(
+    placements: dict[str, AxisPlacement], wanted: AxisPlacement, among: Iterable[str]
+) -> Axes:
     return tuple(axis for axis in among if placements[axis] == wanted)
 
 
-def _kind(old: Placement, new: Placement) -> StepKind:
+def _kind(old: AxisPlacement, new: AxisPlacement) -> StepKind:
     if old == _PARTIAL:
         return StepKind.ALL_REDUCE if new == _REPLICATE else StepKind.REDUCE_SCATTER
     if old == _REPLICATE:

@@ -1,4 +1,4 @@
-"""Chooses the factors that carry out a move from one form to another."""
+"""Chooses the factors that carry out a move from some tile counts to others."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from itertools import islice
 
 from shardplan.heuristics.reshard.factors import (
     Factor,
+    FactoredLayout,
     Factors,
-    Form,
-    Tiling,
+    TileCounts,
     extended,
     pooled,
     size_of,
@@ -30,18 +30,20 @@ class Factoring:
     cuts
         The strides at which a factor may start or end. The last is the number of devices.
     goal
-        Choices that lead towards this tiling come first.
+        Choices that lead towards this layout come first.
     choices
         How many choices each move has, or None for all.
     """
 
     cuts: tuple[int, ...]
-    goal: Tiling | None = None
+    goal: FactoredLayout | None = None
     choices: int | None = None
 
-    def outcomes(self, tiling: Tiling, kind: StepKind, form: Form) -> dict[Tiling, Factors]:
-        """The tilings of `form` that one step reaches, each with the factors of its groups."""
-        return _outcomes(self, tiling, kind, form)
+    def outcomes(
+        self, factored: FactoredLayout, kind: StepKind, counts: TileCounts
+    ) -> dict[FactoredLayout, Factors]:
+        """The layouts with these counts that a step reaches, each with its groups' factors."""
+        return _outcomes(self, factored, kind, counts)
 
     def sets(self, size: int, above: int = 0) -> Iterator[Factors]:
         """Every set of factors that has this size, among those further out than stride `above`."""
@@ -64,7 +66,9 @@ class Factoring:
             return None
         return (*rest, Factor(part.end, minor.size // size)), (part,)
 
-    def place(self, dims: Dims, counts: Form, pool: Factors) -> Iterator[tuple[Dims, Factors]]:
+    def place(
+        self, dims: Dims, counts: TileCounts, pool: Factors
+    ) -> Iterator[tuple[Dims, Factors]]:
         """The ways to fill each dim up to its count from a pool, and what is left of the pool."""
         options = []
         for dim, factors in enumerate(dims):
@@ -105,22 +109,25 @@ class Factoring:
 
 @lru_cache(maxsize=2**16)
 def _outcomes(
-    rules: Factoring, tiling: Tiling, kind: StepKind, form: Form
-) -> dict[Tiling, Factors]:
+    rules: Factoring, factored: FactoredLayout, kind: StepKind, counts: TileCounts
+) -> dict[FactoredLayout, Factors]:
     dims: Dims = ()
     freed: Factors = ()
-    for factors, count in zip(tiling.dims, form, strict=False):
+    for factors, count in zip(factored.dims, counts, strict=False):
         divided = rules.take(factors, size_of(factors) // count)
         if divided is None:
             return {}
         dims, freed = (*dims, divided[0]), pooled(freed + divided[1])
     if not kind.reduces:
-        pool = unused(tiling.factors, rules.cuts[-1]) if kind is StepKind.SLICE else freed
-        placed = islice(rules.place(dims, form, pool), rules.choices)
-        return {Tiling(filled, tiling.pending): freed for filled, _ in placed}
+        pool = unused(factored.factors, rules.cuts[-1]) if kind is StepKind.SLICE else freed
+        placed = islice(rules.place(dims, counts, pool), rules.choices)
+        return {FactoredLayout(filled, factored.pending): freed for filled, _ in placed}
     # An all-reduce places the factors that it sums over in a dim that does not exist.
-    summed = size_of(tiling.pending) // form[-1] if kind is StepKind.ALL_REDUCE else 1
-    placed = islice(rules.place((*dims, ()), (*form[:-1], summed), tiling.pending), rules.choices)
+    summed = size_of(factored.pending) // counts[-1] if kind is StepKind.ALL_REDUCE else 1
+    placed = islice(
+        rules.place((*dims, ()), (*counts[:-1], summed), factored.pending), rules.choices
+    )
     return {
-        Tiling(filled[:-1], left): reduce(without, left, tiling.pending) for filled, left in placed
+        FactoredLayout(filled[:-1], left): reduce(without, left, factored.pending)
+        for filled, left in placed
     }

@@ -2,7 +2,10 @@
 
 A factor gives the device at position `p` of the list the digit `p // stride % size`. A mesh axis
 is a factor, and so is any part of an axis, or several neighbouring axes together. Layouts that
-differ only in their names, or in how their meshes are folded, therefore have one tiling.
+differ only in their names, or in how their meshes are folded, are therefore one and the same.
+
+On 8 devices as x=2, y=4, the axis y is `Factor(stride=1, size=4)` and x is `Factor(4, 2)`. A dim
+split by x and then y has the single factor `Factor(1, 8)`, as it would on a mesh of one axis.
 """
 
 import math
@@ -13,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.model.layouts.layout import Ints, Layout, Mesh
+from shardplan.model.arrays import Ints
+from shardplan.model.layouts.layout import Layout, Mesh
 from shardplan.model.reshard.steps import Groups, as_groups
 
 
@@ -31,18 +35,18 @@ class Factor(NamedTuple):
 
 Devices = tuple[int, ...]
 Factors = tuple[Factor, ...]
-Form = tuple[int, ...]
-"""A tiling without its factors: the number of tiles in each dim, then the number of summands."""
+TileCounts = tuple[int, ...]
+"""The number of tiles in each dim, and then the number of summands."""
 
 
-class Tiling(NamedTuple):
+class FactoredLayout(NamedTuple):
     """The factors that split each dim, major first, and those along which sums are pending."""
 
     dims: tuple[Factors, ...]
     pending: Factors = ()
 
     @property
-    def form(self) -> Form:
+    def counts(self) -> TileCounts:
         return tuple(map(size_of, (*self.dims, self.pending)))
 
     @property
@@ -51,10 +55,12 @@ class Tiling(NamedTuple):
 
 
 def divisors(number: int) -> tuple[int, ...]:
+    """All divisors in ascending order, 1 and the number included."""
     return tuple(divisor for divisor in range(1, number + 1) if number % divisor == 0)
 
 
 def size_of(factors: Iterable[Factor]) -> int:
+    """Into how many parts these factors divide the devices."""
     return math.prod(factor.size for factor in factors)
 
 
@@ -109,12 +115,13 @@ def groups_along(factors: Factors, devices: Devices) -> Groups:
 
 
 def axis_factors(mesh: Mesh) -> dict[str, Factor]:
+    """Each axis of a mesh as a factor of its list of devices."""
     strides = (math.prod(mesh.sizes[place + 1 :]) for place in range(len(mesh.sizes)))
     return dict(zip(mesh.names, map(Factor, strides, mesh.sizes), strict=True))
 
 
 @lru_cache(maxsize=4096)
-def to_tiling(layout: Layout, devices: Devices) -> Tiling | None:
+def to_factored(layout: Layout, devices: Devices) -> FactoredLayout | None:
     """A layout in factors of `devices`, or None if it follows no pattern in that order."""
     mesh = layout.mesh
     if sorted(mesh.devices) != sorted(devices):
@@ -122,19 +129,19 @@ def to_tiling(layout: Layout, devices: Devices) -> Tiling | None:
     places = np.argsort(mesh.devices)[np.argsort(np.argsort(devices))]
     found = [_find_factors(mesh.positions(axes)[places]) for axes in (*layout.spec, layout.partial)]
     *dims, pending = [factors for factors in found if factors is not None] or [()]
-    tiling = Tiling(tuple(dims), pooled(pending))
-    edges = [edge for factor in sorted(tiling.factors) for edge in (factor.stride, factor.end)]
-    return tiling if None not in found and _is_chain([*edges, len(mesh)]) else None
+    factored = FactoredLayout(tuple(dims), pooled(pending))
+    edges = [edge for factor in sorted(factored.factors) for edge in (factor.stride, factor.end)]
+    return factored if None not in found and _is_chain([*edges, len(mesh)]) else None
 
 
 @lru_cache(maxsize=4096)
-def to_layout(tiling: Tiling, *meshes: Mesh) -> Layout:
-    """A tiling on the first of `meshes`, which share a device order, whose axes it can divide.
+def to_layout(factored: FactoredLayout, *meshes: Mesh) -> Layout:
+    """The layout on the first of `meshes`, which share a device order, whose axes it can divide.
 
     The parts of an axis `x` are named `x.0`, `x.1` and so on, major first.
     """
     devices = meshes[0].devices
-    cuts = {edge for factor in tiling.factors for edge in (factor.stride, factor.end)}
+    cuts = {edge for factor in factored.factors for edge in (factor.stride, factor.end)}
     for mesh in (*meshes, Mesh({"mesh": len(devices)}, devices)):
         axes = axis_factors(mesh)
         if _is_chain(sorted(cuts | {axis.end for axis in axes.values()})):
@@ -147,7 +154,7 @@ def to_layout(tiling: Tiling, *meshes: Mesh) -> Layout:
         ]
 
     divided = Mesh({name: part.size for name, part in parts.items()}, devices)
-    return Layout(divided, map(names, tiling.dims), names(tiling.pending))
+    return Layout(divided, map(names, factored.dims), names(factored.pending))
 
 
 def _around(outer: Factor, inner: Factor) -> list[Factor]:

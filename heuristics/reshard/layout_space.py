@@ -1,4 +1,4 @@
-"""The tilings on the devices of one end of a reshard, and the price of moving between them."""
+"""The layouts on the devices of one end of a reshard, and the price of moving between them."""
 
 import math
 from collections.abc import Mapping
@@ -9,19 +9,18 @@ import numpy as np
 
 from shardplan.heuristics.reshard.factoring import Factoring
 from shardplan.heuristics.reshard.factors import (
-    Devices,
+    FactoredLayout,
     Factors,
-    Form,
-    Tiling,
+    TileCounts,
     divisors,
     groups_along,
+    to_factored,
     to_layout,
-    to_tiling,
 )
-from shardplan.heuristics.reshard.tile_counts import Forms, Move
+from shardplan.heuristics.reshard.tile_counts import CountGraph, CountMove
+from shardplan.model.arrays import Ints
 from shardplan.model.communication.collectives import Collective
-from shardplan.model.hardware.cluster import Cluster
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import holdings
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import StepKind
@@ -32,15 +31,16 @@ FREE_DIMS = 4
 EXHAUSTIVE_PRIMES = 4
 """Every choice of factors is tried if the number of devices has at most this many prime factors."""
 
-_forms = lru_cache(maxsize=2)(Forms)  # Both sides, and all methods of a solve, mostly share one.
+# Both ends, and all methods of a solve, mostly share one.
+_count_graph = lru_cache(maxsize=2)(CountGraph)
 
 
-class Side:
+class LayoutSpace:
     """The devices of `end`, which is the source or the target, in the order of its mesh.
 
     Attributes
     ----------
-    tiling, goal
+    factored, goal
         `end`, and the target if factors of these devices can express it.
     room
         The smallest capacity among the devices.
@@ -50,64 +50,68 @@ class Side:
         self._problem, self.devices = problem, end.mesh.devices
         shape, target = problem.shape, problem.target.with_rank(len(problem.shape))
         self._meshes = [m for m in (end.mesh, target.mesh) if m.devices == self.devices]
-        self.tiling, self.goal = self._tiling(end), self._tiling(target)
+        self.factored, self.goal = self._factored(end), self._factored(target)
         choices = None if _count_primes(len(self.devices)) <= EXHAUSTIVE_PRIMES else 1
         self.factoring = Factoring(divisors(len(self.devices)), self.goal, choices)
         both = (layout.with_rank(len(shape)) for layout in (problem.source, target))
         ends = tuple((*layout.counts, layout.summands) for layout in both)
-        self.forms = _forms(shape, problem.itemsize, len(self.devices), ends, FREE_DIMS)
+        self.count_graph = _count_graph(shape, problem.itemsize, len(self.devices), ends, FREE_DIMS)
         self.room = int(problem.capacities[list(self.devices)].min())
-        self._is_uniform = _all_alike(problem.cluster, self.devices)
+        self._is_uniform = problem.cluster.topology.are_alike(self.devices)
         self._seconds = cache(self._price)
         self._least_seconds = cache(self._least_price)
         self._dim_spans = cache(self._find_spans)
         self._presence = holdings(Layout(end.mesh), (), len(problem.cluster))
 
-    def layout(self, tiling: Tiling) -> Layout:
-        return to_layout(tiling, *self._meshes)
+    def layout(self, factored: FactoredLayout) -> Layout:
+        return to_layout(factored, *self._meshes)
 
-    def holdings(self, tiling: Tiling) -> Ints:
+    def holdings(self, factored: FactoredLayout) -> Ints:
         """The `holdings` of its layout, put together from those of single dims."""
-        spans = map(self._dim_spans, self._problem.shape, tiling.dims)
+        spans = map(self._dim_spans, self._problem.shape, factored.dims)
         return np.concatenate((self._presence, *spans), axis=1)
 
-    def refinements(self) -> dict[Form, Tiling]:
-        """The end, and for each finer form the tiling that splits it along its innermost copies."""
-        if self.tiling is None:
+    def refinements(self) -> dict[TileCounts, FactoredLayout]:
+        """By tile counts: the end, and each finer layout that splits its innermost copies."""
+        if self.factored is None:
             return {}
         first_choice = replace(self.factoring, choices=1)
-        slices = (m for m in self.forms.moves(self.tiling.form) if m.kind is StepKind.SLICE)
-        finer = (t for move in slices for t in first_choice.outcomes(self.tiling, *move[:2]))
-        return {tiling.form: tiling for tiling in (self.tiling, *finer)}
+        slices = (
+            m for m in self.count_graph.moves(self.factored.counts) if m.kind is StepKind.SLICE
+        )
+        finer = (t for move in slices for t in first_choice.outcomes(self.factored, *move[:2]))
+        return {factored.counts: factored for factored in (self.factored, *finer)}
 
-    def cost(self, move: Move, factors: Factors) -> float:
+    def cost(self, move: CountMove, factors: Factors) -> float:
         """What the evaluator charges for the move, in groups along `factors`."""
         return (
             self._seconds(move.kind, factors, move.buffer) if self._timed(move) else move.received
         )
 
-    def least_cost(self, move: Move) -> float:
+    def least_cost(self, move: CountMove) -> float:
         if not self._timed(move):
             return move.received
         return self._least_seconds(move.kind, move.members, move.buffer)
 
-    def distances(self, exits: Mapping[Form, float], *kinds: StepKind) -> dict[Form, float]:
-        """By form, the least that it costs to reach an exit by moves of `kinds` that fit."""
+    def distances(
+        self, exits: Mapping[TileCounts, float], *kinds: StepKind
+    ) -> dict[TileCounts, float]:
+        """By tile counts, the least that it costs to reach an exit by moves of `kinds` that fit."""
 
-        def weigh(move: Move) -> float:
+        def weigh(move: CountMove) -> float:
             usable = move.kind in kinds and move.memory <= self.room
             return self.least_cost(move) if usable else math.inf
 
-        return self.forms.distances(exits, weigh)
+        return self.count_graph.distances(exits, weigh)
 
-    def _tiling(self, layout: Layout) -> Tiling | None:
-        """None also for the uneven tiles of a nested layout, which no tiling has."""
+    def _factored(self, layout: Layout) -> FactoredLayout | None:
+        """None also for the uneven tiles of a nested layout, which factors cannot express."""
         shape = self._problem.shape
         split_once = Layout(layout.mesh, layout.spec, layout.partial).with_rank(len(shape))
         is_regular = np.array_equal(split_once.spans(shape), layout.spans(shape))
-        return to_tiling(split_once, self.devices) if is_regular else None
+        return to_factored(split_once, self.devices) if is_regular else None
 
-    def _timed(self, move: Move) -> bool:
+    def _timed(self, move: CountMove) -> bool:
         return self._problem.objective is Objective.TIME and move.kind.in_groups
 
     def _price(self, kind: StepKind, factors: Factors, buffer: int) -> float:
@@ -121,16 +125,8 @@ class Side:
         return min(self._seconds(kind, factors, buffer) for factors in choices)
 
     def _find_spans(self, size: int, factors: Factors) -> Ints:
-        layout = self.layout(Tiling((factors,)))
+        layout = self.layout(FactoredLayout((factors,)))
         return holdings(layout, (size,), len(self._problem.cluster))[:, 1:]
-
-
-def _all_alike(cluster: Cluster, devices: Devices) -> bool:
-    """Whether any two of the devices are connected as any other two."""
-    kinds = {
-        (d.host, d.kind, d.bus, d.fabric, d.mesh) for d in (cluster.devices[i] for i in devices)
-    }
-    return len(kinds) == 1 and not cluster.links
 
 
 def _count_primes(number: int) -> int:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.communication.collectives import Algorithm, Collective
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import Pieces, holders, missing_pieces
-from shardplan.model.reshard.bounds import host_numbers
 from shardplan.model.reshard.costs import transfer_memory
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.rules import moves_whole_tiles, possible_rounds
@@ -35,7 +35,7 @@ def transfer(problem: ReshardProblem, before: Layout, after: Layout) -> Step:
     pieces = missing_pieces(problem.shape, before, after)
     if not len(pieces):
         return Step(StepKind.SLICE, after)
-    senders = _take_turns(pieces, holders(before), host_numbers(problem.cluster))
+    senders = _take_turns(pieces, holders(before), problem.cluster.topology.hosts)
     is_permute = len(set(senders)) == len(senders) and moves_whole_tiles(
         problem.shape, before, after
     )

@@ -1,7 +1,17 @@
 """The finite space of plans that `optimal` and `infeasible` refer to, as a graph built on demand.
 
-A plan runs collectives on the source's devices. It may then make one transfer, a permute or a
-send, to the target or to a finer tiling of it, which all-gathers complete.
+A vertex is a layout, an edge is a step, and a plan is a path from `START` to `GOAL`:
+
+    source --collectives--> ... --at most one transfer--> landing --all-gathers--> target
+
+The collectives run on the source's devices, and may reach the target by themselves. The transfer is
+a permute or a send. It leads to a *landing*: the target, or the target split more finely.
+
+There are too many layouts to list, so the graph is seen at two levels. `factors.py` writes a layout
+as factors of the device list, and `tile_counts.py` forgets the factors and keeps only the number of
+tiles in each dim. That second graph is small, and its distances to the goal are lower bounds for
+the first: a pattern database (Culberson and Schaeffer, 1998). `shortest_path.py` uses them to open
+few vertices, and `factoring.py` turns a move between tile counts into real edges when it does.
 """
 
 import operator
@@ -14,20 +24,25 @@ import numpy as np
 
 from shardplan.heuristics.reshard import make_steps
 from shardplan.heuristics.reshard.baselines import BASELINES
-from shardplan.heuristics.reshard.factors import Factors, Form, Tiling, groups_along
-from shardplan.heuristics.reshard.layout_space import Side
-from shardplan.heuristics.reshard.tile_counts import Move
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.heuristics.reshard.factors import FactoredLayout, Factors, TileCounts, groups_along
+from shardplan.heuristics.reshard.layout_space import LayoutSpace
+from shardplan.heuristics.reshard.tile_counts import CountMove
+from shardplan.model.arrays import Ints
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import holdings
-from shardplan.model.reshard.bounds import Floor
+from shardplan.model.reshard.bounds import TransferBound
 from shardplan.model.reshard.evaluate import faults, peak_memory, step_costs, tile_bytes, total_cost
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.steps import Step, StepKind, Steps
 from shardplan.model.result import Limits
 
 
-class Stage(Enum):
-    """How a tiling was reached, which decides what may follow."""
+class Phase(Enum):
+    """How a layout was reached, which decides what may follow.
+
+    A send may follow only the source or a reduction, a slice never follows a slice, and only
+    all-gathers follow a landing. `MOVED` is after any other collective.
+    """
 
     SOURCE = auto()
     REDUCED = auto()
@@ -36,27 +51,27 @@ class Stage(Enum):
     LANDED = auto()
 
 
-class Node(NamedTuple):
-    """A tiling, or with None the source or the target just as the problem gives it."""
+class Vertex(NamedTuple):
+    """A layout, or with None the source or the target just as the problem gives it."""
 
-    stage: Stage
-    tiling: Tiling | None = None
+    phase: Phase
+    factored: FactoredLayout | None = None
 
 
-START, GOAL = Node(Stage.SOURCE), Node(Stage.LANDED)
+START, GOAL = Vertex(Phase.SOURCE), Vertex(Phase.LANDED)
 
-_STAGES = {
-    StepKind.SLICE: Stage.SLICED,
-    StepKind.REDUCE_SCATTER: Stage.REDUCED,
-    StepKind.ALL_REDUCE: Stage.REDUCED,
+_PHASES = {
+    StepKind.SLICE: Phase.SLICED,
+    StepKind.REDUCE_SCATTER: Phase.REDUCED,
+    StepKind.ALL_REDUCE: Phase.REDUCED,
 }
 
 
 class Edge(NamedTuple):
     """Some steps, their cost, and the memory that they need and have on the tightest device."""
 
-    tail: Node
-    head: Node
+    tail: Vertex
+    head: Vertex
     cost: float
     need: int
     room: int
@@ -67,91 +82,108 @@ class Edge(NamedTuple):
         return self.need <= self.room
 
 
-class Lead(NamedTuple):
+class LazyEdges(NamedTuple):
     """Edges that have not been priced yet. No way to the goal through them costs under `least`."""
 
     least: float
     edges: Callable[[], Iterable[Edge]]
 
 
-class Space:
-    """The near side has the tilings before the transfer, and the far side the landings after it."""
+class PlanGraph:
+    """The layouts before the transfer are in the source's space, and the rest in the target's."""
 
     def __init__(self, problem: ReshardProblem, with_baselines: bool = True) -> None:
         self.problem, self._with_baselines = problem, with_baselines
-        self._floor = Floor(problem)
-        self._near, self._far = Side(problem, problem.source), Side(problem, problem.target)
-        self._landings = self._far.refinements() if problem.target.summands == 1 else {}
+        self._transfer_bound = TransferBound(problem)
+        self._source_space, self._target_space = (
+            LayoutSpace(problem, problem.source),
+            LayoutSpace(problem, problem.target),
+        )
+        self._landings = self._target_space.refinements() if problem.target.summands == 1 else {}
         self._wanted = holdings(problem.target, problem.shape, len(problem.cluster))
-        self._tiling_floor = cache(lambda side, t: self._floor.cost(side.holdings(t), self._wanted))
+        self._bound_to_target = cache(
+            lambda space, t: self._transfer_bound.cost(space.holdings(t), self._wanted)
+        )
 
-        # Distances between forms, from the goal backwards, with every transfer taken as free.
-        arrived = {self._far.tiling.form: 0.0} if self._far.tiling else {}
-        self._after_landing = self._far.distances(arrived, StepKind.ALL_GATHER)
-        exits = {form: self._after_landing[form] for form in self._landings if self._may_permute}
-        exits |= arrived if self._near.goal else {}
-        self._by_collectives = self._by_any_means = self._near.distances(exits, *StepKind)
+        # Distances between tile counts, from the goal backwards, with transfers taken as free.
+        arrived = {self._target_space.factored.counts: 0.0} if self._target_space.factored else {}
+        self._after_landing = self._target_space.distances(arrived, StepKind.ALL_GATHER)
+        exits = {
+            counts: self._after_landing[counts] for counts in self._landings if self._may_permute
+        }
+        exits |= arrived if self._source_space.goal else {}
+        self._by_collectives = self._by_any_means = self._source_space.distances(exits, *StepKind)
         if not problem.collectives_only and problem.source.summands > 1:
-            exits |= {form: 0 for form in self._near.forms.forms if form[-1] == 1}
-            self._by_any_means = self._near.distances(exits, *StepKind)
+            exits |= {
+                counts: 0 for counts in self._source_space.count_graph.all_counts if counts[-1] == 1
+            }
+            self._by_any_means = self._source_space.distances(exits, *StepKind)
 
-    def estimate(self, node: Node) -> float:
-        """A lower bound on the cost from a node to the goal."""
-        if node.tiling is None:
-            return self._floor.cost(self._holdings(node), self._wanted)
-        rest = self._distances(node.stage, node.tiling.form)[node.tiling.form]
-        return max(rest, self._tiling_floor(self._side(node), node.tiling))
+    def estimate(self, vertex: Vertex) -> float:
+        """A lower bound on the cost from a vertex to the goal."""
+        if vertex.factored is None:
+            return self._transfer_bound.cost(self._holdings(vertex), self._wanted)
+        rest = self._distances(vertex.phase, vertex.factored.counts)[vertex.factored.counts]
+        return max(rest, self._bound_to_target(self._space_of(vertex), vertex.factored))
 
-    def leads(self, node: Node, detours: bool = True) -> Iterator[Lead]:
-        """What may follow a node. A detour is a collective between the sums and the transfer."""
-        if node == START and self._with_baselines:
-            yield Lead(0, self._baselines)
-        tiling = node.tiling or self._near.tiling
-        if tiling and (detours or tiling.pending or node.stage is Stage.LANDED):
-            yield from self._collectives(node, tiling)
-        pending = tiling.pending if tiling else self.problem.source.summands > 1
-        if node.stage is not Stage.LANDED and not pending:
-            yield from self._transfers(node, tiling)
+    def successors(self, vertex: Vertex, detours: bool = True) -> Iterator[LazyEdges]:
+        """What may follow a vertex. A detour is a collective between sums and the transfer."""
+        if vertex == START and self._with_baselines:
+            yield LazyEdges(0, self._baselines)
+        factored = vertex.factored or self._source_space.factored
+        if factored and (detours or factored.pending or vertex.phase is Phase.LANDED):
+            yield from self._collectives(vertex, factored)
+        pending = factored.pending if factored else self.problem.source.summands > 1
+        if vertex.phase is not Phase.LANDED and not pending:
+            yield from self._transfers(vertex, factored)
 
-    def _collectives(self, node: Node, tiling: Tiling) -> Iterator[Lead]:
-        side, landed = self._side(node), node.stage is Stage.LANDED
-        for move in side.forms.moves(tiling.form):
-            stage = Stage.LANDED if landed else _STAGES.get(move.kind, Stage.MOVED)
-            slices_again = stage is node.stage is Stage.SLICED
+    def _collectives(self, vertex: Vertex, factored: FactoredLayout) -> Iterator[LazyEdges]:
+        space, landed = self._space_of(vertex), vertex.phase is Phase.LANDED
+        for move in space.count_graph.moves(factored.counts):
+            phase = Phase.LANDED if landed else _PHASES.get(move.kind, Phase.MOVED)
+            slices_again = phase is vertex.phase is Phase.SLICED
             if not slices_again and (move.kind is StepKind.ALL_GATHER or not landed):
-                rest = self._distances(stage, move.form)[move.form]
-                edges = partial(self._factor, node, tiling, move, stage)
-                yield Lead(side.least_cost(move) + rest, edges)
+                rest = self._distances(phase, move.counts)[move.counts]
+                edges = partial(self._factor, vertex, factored, move, phase)
+                yield LazyEdges(space.least_cost(move) + rest, edges)
 
-    def _factor(self, node: Node, tiling: Tiling, move: Move, stage: Stage) -> Iterator[Edge]:
-        side = self._side(node)
-        for after, factors in side.factoring.outcomes(tiling, move.kind, move.form).items():
-            head = GOAL if after == side.goal else Node(stage, after)
-            steps = partial(self._collective_steps, node, head, move.kind, factors)
-            yield Edge(node, head, side.cost(move, factors), move.memory, side.room, steps)
+    def _factor(
+        self, vertex: Vertex, factored: FactoredLayout, move: CountMove, phase: Phase
+    ) -> Iterator[Edge]:
+        space = self._space_of(vertex)
+        for after, factors in space.factoring.outcomes(factored, move.kind, move.counts).items():
+            head = GOAL if after == space.goal else Vertex(phase, after)
+            steps = partial(self._collective_steps, vertex, head, move.kind, factors)
+            yield Edge(vertex, head, space.cost(move, factors), move.memory, space.room, steps)
 
-    def _collective_steps(self, tail: Node, head: Node, kind: StepKind, factors: Factors) -> Steps:
-        groups = groups_along(factors, self._side(tail).devices)
+    def _collective_steps(
+        self, tail: Vertex, head: Vertex, kind: StepKind, factors: Factors
+    ) -> Steps:
+        groups = groups_along(factors, self._space_of(tail).devices)
         before, after = self._layout(tail), self._layout(head)
         return (make_steps.collective(self.problem, kind, before, after, groups),)
 
-    def _transfers(self, node: Node, tiling: Tiling | None) -> Iterator[Lead]:
-        held = self._holdings(node)
+    def _transfers(self, vertex: Vertex, factored: FactoredLayout | None) -> Iterator[LazyEdges]:
+        held = self._holdings(vertex)
 
-        def lead(head: Node, make: Callable[..., Step | None]) -> Lead:
-            least = self._floor.cost(held, self._holdings(head)) + self.estimate(head)
-            return Lead(least, partial(self._transfer, node, head, make))
+        def lazy_transfer(head: Vertex, make: Callable[..., Step | None]) -> LazyEdges:
+            least = self._transfer_bound.cost(held, self._holdings(head)) + self.estimate(head)
+            return LazyEdges(least, partial(self._transfer, vertex, head, make))
 
-        if tiling and tiling.form in self._landings and self._may_permute:
-            yield lead(self._landed(self._landings[tiling.form]), make_steps.permute)
-        if node.stage in (Stage.SOURCE, Stage.REDUCED) and not self.problem.collectives_only:
-            yield lead(GOAL, make_steps.chunked_transfer)
+        if factored and factored.counts in self._landings and self._may_permute:
+            yield lazy_transfer(self._landed(self._landings[factored.counts]), make_steps.permute)
+        if vertex.phase in (Phase.SOURCE, Phase.REDUCED) and not self.problem.collectives_only:
+            yield lazy_transfer(GOAL, make_steps.chunked_transfer)
             target, *finer = self._landings or [()]
-            for form in finer:
-                if sum(map(operator.ne, form, target)) == 1:
-                    yield lead(self._landed(self._landings[form]), make_steps.chunked_transfer)
+            for counts in finer:
+                if sum(map(operator.ne, counts, target)) == 1:
+                    yield lazy_transfer(
+                        self._landed(self._landings[counts]), make_steps.chunked_transfer
+                    )
 
-    def _transfer(self, tail: Node, head: Node, make: Callable[..., Step | None]) -> Iterator[Edge]:
+    def _transfer(
+        self, tail: Vertex, head: Vertex, make: Callable[..., Step | None]
+    ) -> Iterator[Edge]:
         if step := make(self.problem, self._layout(tail), self._layout(head)):
             yield self._edge(tail, head, (step,))
 
@@ -161,7 +193,7 @@ class Space:
             if steps is not None and not any(faults(self.problem, steps)):
                 yield self._edge(START, GOAL, steps)
 
-    def _edge(self, tail: Node, head: Node, steps: Steps) -> Edge:
+    def _edge(self, tail: Vertex, head: Vertex, steps: Steps) -> Edge:
         problem = self.problem
         costs = step_costs(problem, steps, self._layout(tail))
         memory = peak_memory(problem, costs)
@@ -173,27 +205,27 @@ class Space:
     def _may_permute(self) -> bool:
         """Whether the source has a sender for each device that joins."""
         sizes = tile_bytes(self.problem, self.problem.target)
-        sizes[list(self._near.devices)] = 0
-        return int(np.count_nonzero(sizes)) <= len(self._near.devices)
+        sizes[list(self._source_space.devices)] = 0
+        return int(np.count_nonzero(sizes)) <= len(self._source_space.devices)
 
-    def _distances(self, stage: Stage, form: Form) -> dict[Form, float]:
-        if stage is Stage.LANDED:
+    def _distances(self, phase: Phase, counts: TileCounts) -> dict[TileCounts, float]:
+        if phase is Phase.LANDED:
             return self._after_landing
-        may_send = stage is Stage.REDUCED or form[-1] > 1
+        may_send = phase is Phase.REDUCED or counts[-1] > 1
         return self._by_any_means if may_send else self._by_collectives
 
-    def _landed(self, tiling: Tiling) -> Node:
-        return GOAL if tiling == self._far.tiling else Node(Stage.LANDED, tiling)
+    def _landed(self, factored: FactoredLayout) -> Vertex:
+        return GOAL if factored == self._target_space.factored else Vertex(Phase.LANDED, factored)
 
-    def _side(self, node: Node) -> Side:
-        return self._far if node.stage is Stage.LANDED else self._near
+    def _space_of(self, vertex: Vertex) -> LayoutSpace:
+        return self._target_space if vertex.phase is Phase.LANDED else self._source_space
 
-    def _layout(self, node: Node) -> Layout:
-        if node.tiling:
-            return self._side(node).layout(node.tiling)
-        return self.problem.target if node == GOAL else self.problem.source
+    def _layout(self, vertex: Vertex) -> Layout:
+        if vertex.factored:
+            return self._space_of(vertex).layout(vertex.factored)
+        return self.problem.target if vertex == GOAL else self.problem.source
 
-    def _holdings(self, node: Node) -> Ints:
-        if node.tiling:
-            return self._side(node).holdings(node.tiling)
-        return holdings(self._layout(node), self.problem.shape, len(self.problem.cluster))
+    def _holdings(self, vertex: Vertex) -> Ints:
+        if vertex.factored:
+            return self._space_of(vertex).holdings(vertex.factored)
+        return holdings(self._layout(vertex), self.problem.shape, len(self.problem.cluster))

@@ -1,4 +1,9 @@
-"""Best-first search through the space of plans."""
+"""A* (Hart, Nilsson and Raphael, 1968) through the graph of `plan_graph.py`, with lazy edges.
+
+It always continues the partial plan whose cost so far, plus a lower bound on the rest, is least. So
+that sum bounds every plan, and the search ends when it meets the best plan's cost. Pricing an edge
+is the slow part, so a vertex first queues its edges in bundles, each with only a lower bound.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,10 +12,10 @@ from heapq import heappop, heappush
 from itertools import count
 from time import monotonic
 
-from shardplan.heuristics.reshard.plan_graph import GOAL, START, Edge, Lead, Node, Space
+from shardplan.heuristics.reshard.plan_graph import GOAL, START, Edge, LazyEdges, PlanGraph, Vertex
+from shardplan.model.layouts.equivalence import equivalent
 from shardplan.model.reshard.evaluate import evaluate
 from shardplan.model.reshard.problem import Objective, ReshardProblem
-from shardplan.model.reshard.rules import equivalent
 from shardplan.model.reshard.steps import Steps
 from shardplan.model.result import Limits
 
@@ -19,8 +24,8 @@ _CHEAPER = 1 - 1e-9
 _SECONDS_BETWEEN_REPORTS = 0.25
 
 
-class Explorer:
-    """A* that prices a lead only once its lower bound is the least of all that are open.
+class AStar:
+    """Prices a bundle of edges only once its lower bound is the least of all that are open.
 
     Attributes
     ----------
@@ -32,19 +37,19 @@ class Explorer:
 
     def __init__(
         self,
-        space: Space,
+        graph: PlanGraph,
         ceiling: float = math.inf,
         exhaustive: bool = False,
         detours: bool = True,
     ) -> None:
         """Without `detours`, plans go straight to their transfer, and `bound` is theirs alone."""
-        self.space, self.ceiling = space, ceiling
+        self.graph, self.ceiling = graph, ceiling
         self._exhaustive, self._detours = exhaustive, detours
         self.edges: list[Edge] = []
-        self._reached: dict[Node, tuple[float, Edge | None]] = {START: (0, None)}
-        self._open: list[tuple[float, float, int, float, Node, Lead | None]] = []
+        self._reached: dict[Vertex, tuple[float, Edge | None]] = {START: (0, None)}
+        self._open: list[tuple[float, float, int, float, Vertex, LazyEdges | None]] = []
         self._order = count()
-        self._push(START, 0, space.estimate(START))
+        self._push(START, 0, graph.estimate(START))
 
     @property
     def finished(self) -> bool:
@@ -64,9 +69,9 @@ class Explorer:
         if not self.found:
             return None
         steps: Steps = ()
-        node = GOAL
-        while edge := self._reached[node][1]:
-            steps, node = edge.steps() + steps, edge.tail
+        vertex = GOAL
+        while edge := self._reached[vertex][1]:
+            steps, vertex = edge.steps() + steps, edge.tail
         return steps
 
     def run(self, deadline: float, until_found: bool = False) -> Steps | None:
@@ -75,19 +80,19 @@ class Explorer:
         return self.plan()
 
     def _advance(self) -> None:
-        """Opens the most promising node, or prices the most promising lead."""
-        _, remaining, _, spent, node, lead = heappop(self._open)
-        if spent > self._reached[node][0]:
+        """Opens the most promising vertex, or prices the most promising bundle of edges."""
+        _, remaining, _, spent, vertex, bundle = heappop(self._open)
+        if spent > self._reached[vertex][0]:
             return
-        if lead:
-            for edge in lead.edges():
+        if bundle:
+            for edge in bundle.edges():
                 self._follow(edge, spent + edge.cost)
         else:
-            for lead in self.space.leads(node, self._detours):
-                self._push(node, spent, max(lead.least, remaining), lead)
+            for bundle in self.graph.successors(vertex, self._detours):
+                self._push(vertex, spent, max(bundle.least, remaining), bundle)
 
     def _follow(self, edge: Edge, spent: float) -> None:
-        remaining = self.space.estimate(edge.head)
+        remaining = self.graph.estimate(edge.head)
         if not self._promises(spent + remaining):
             return
         self.edges.append(edge)
@@ -98,27 +103,29 @@ class Explorer:
             elif not self._exhaustive:
                 self.ceiling = spent
 
-    def _push(self, node: Node, spent: float, remaining: float, lead: Lead | None = None) -> None:
+    def _push(
+        self, vertex: Vertex, spent: float, remaining: float, bundle: LazyEdges | None = None
+    ) -> None:
         # Ties go to what is nearest the goal, which tends to have the fewest steps.
         if self._promises(total := spent + remaining):
-            heappush(self._open, (total, remaining, next(self._order), spent, node, lead))
+            heappush(self._open, (total, remaining, next(self._order), spent, vertex, bundle))
 
     def _promises(self, cost: float) -> bool:
         return cost < self.ceiling * _CHEAPER
 
 
 def improvements(
-    space: Space, ceiling: float, deadline: float
+    graph: PlanGraph, ceiling: float, deadline: float
 ) -> Iterator[tuple[Steps | None, float]]:
     """Now and then, the best plan below `ceiling` so far, if any, and a bound on every plan."""
     # Between hosts, many cheap detours can delay the plans that send at once, so those go first.
-    straight = Explorer(space, ceiling, detours=False)
+    straight = AStar(graph, ceiling, detours=False)
     first = straight.run(monotonic() + (deadline - monotonic()) / 4)
-    explorer = Explorer(space, straight.ceiling)
-    yield first, explorer.bound
-    while not explorer.finished and monotonic() < deadline:
-        plan = explorer.run(min(deadline, monotonic() + _SECONDS_BETWEEN_REPORTS))
-        yield first if plan is None else plan, explorer.bound
+    a_star = AStar(graph, straight.ceiling)
+    yield first, a_star.bound
+    while not a_star.finished and monotonic() < deadline:
+        plan = a_star.run(min(deadline, monotonic() + _SECONDS_BETWEEN_REPORTS))
+        yield first if plan is None else plan, a_star.bound
 
 
 def shortest_path(problem: ReshardProblem, limits: Limits) -> Steps | None:
@@ -126,7 +133,7 @@ def shortest_path(problem: ReshardProblem, limits: Limits) -> Steps | None:
     deadline = monotonic() + limits.time_limit
     start = greedy(problem, limits)
     ceiling = math.inf if start is None else evaluate(problem, start).cost
-    *_, (plan, _) = improvements(Space(problem), ceiling, deadline)
+    *_, (plan, _) = improvements(PlanGraph(problem), ceiling, deadline)
     return start if plan is None else plan
 
 
@@ -141,9 +148,9 @@ def greedy(problem: ReshardProblem, limits: Limits) -> Steps | None:
     without_sends = problem.collectives_only or problem.objective is Objective.TIME
     for only in dict.fromkeys((without_sends, problem.collectives_only)):
         by_bytes = replace(problem, objective=Objective.BYTES, collectives_only=only)
-        explorer = Explorer(Space(by_bytes, with_baselines=False))
+        a_star = AStar(PlanGraph(by_bytes, with_baselines=False))
         halfway = (monotonic() + deadline) / 2
-        if plan := explorer.run(
+        if plan := a_star.run(
             deadline if only == problem.collectives_only else halfway, until_found=True
         ):
             return plan

@@ -1,7 +1,8 @@
-"""The collectives between tile shapes, whichever factors make those shapes.
+"""The collectives between tile counts, whichever factors make those counts.
 
-Bytes and memory depend only on forms, of which there are few. Distances between forms therefore
-bound the search over tilings from below, and rule out what cannot fit.
+A step's bytes and memory depend only on how many tiles each dim has before and after, and there are
+few such counts. Distances between them therefore bound the search over layouts from below, and rule
+out what cannot fit. Rink et al. (2021) search for a reshard among tile shapes in this way.
 """
 
 import math
@@ -11,87 +12,102 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.heuristics.reshard.factors import Form, divisors
+from shardplan.heuristics.reshard.factors import TileCounts, divisors
+from shardplan.model.arrays import Ints
 from shardplan.model.layouts.boxes import Shape
-from shardplan.model.layouts.layout import Ints
 from shardplan.model.reshard.steps import StepKind, traffic
 
 _FINER, _COARSER, _UNRELATED = 1, 2, 4
 _KINDS = tuple(StepKind)
 
 
-class Move(NamedTuple):
-    """A step to `form` in groups of `members`. The sizes are those of `Traffic`, in bytes."""
+class CountMove(NamedTuple):
+    """A step to `counts` in groups of `members`. The sizes are those of `Traffic`, in bytes."""
 
     kind: StepKind
-    form: Form
+    counts: TileCounts
     members: int
     buffer: int
     memory: int
     received: int
 
 
-class Forms:
-    """Every form of an array on some number of devices, and the moves between them."""
+class CountGraph:
+    """All tile counts of an array on some number of devices, and the moves between them."""
 
     def __init__(
-        self, shape: Shape, itemsize: int, num_devices: int, ends: Sequence[Form], free_dims: int
+        self,
+        shape: Shape,
+        itemsize: int,
+        num_devices: int,
+        ends: Sequence[TileCounts],
+        free_dims: int,
     ) -> None:
         """Counts divide those of an end. In `free_dims` dims, they may also divide the size."""
-        self.forms = _all_forms(shape, num_devices, ends, free_dims)
-        self._numbers = {form: number for number, form in enumerate(self.forms)}
-        table = np.array(self.forms, dtype=np.int64)
+        self.all_counts = _all_counts(shape, num_devices, ends, free_dims)
+        self._numbers = {counts: number for number, counts in enumerate(self.all_counts)}
+        table = np.array(self.all_counts, dtype=np.int64)
         rows = _all_moves(shape, itemsize, table[:, :-1], table[:, -1])
         # Large moves come first, so that one step wins a tie with several that add up to it.
         self._rows = rows[np.lexsort((-rows[:, -1], rows[:, 0]))]
         self._firsts = np.searchsorted(self._rows[:, 0], np.arange(len(table) + 1))
-        self._listed: dict[Form, list[Move]] = {}
+        self._listed: dict[TileCounts, list[CountMove]] = {}
 
-    def moves(self, form: Form) -> list[Move]:
-        if form not in self._listed:
-            number = self._numbers[form]
-            self._listed[form] = self._as_moves(self._rows[slice(*self._firsts[number:][:2])])
-        return self._listed[form]
+    def moves(self, counts: TileCounts) -> list[CountMove]:
+        if counts not in self._listed:
+            number = self._numbers[counts]
+            first, stop = self._firsts[number], self._firsts[number + 1]
+            self._listed[counts] = self._as_moves(self._rows[first:stop])
+        return self._listed[counts]
 
     def distances(
-        self, exits: Mapping[Form, float], weigh: Callable[[Move], float]
-    ) -> dict[Form, float]:
-        """By form, the least weight of the moves to an exit, plus that exit's own.
+        self, exits: Mapping[TileCounts, float], weigh: Callable[[CountMove], float]
+    ) -> dict[TileCounts, float]:
+        """By tile counts, the least weight of the moves to an exit, plus that exit's value.
 
-        A move's weight may depend on anything but its form.
+        A move's weight may depend on anything but the counts that it leads to.
         """
         tails, heads, kinds, members, buffers = self._rows.T[:5]
         sizes = np.unique(buffers, return_inverse=True)[1]
         keys = (sizes * (members.max(initial=0) + 1) + members) * len(_KINDS) + kinds
         _, examples, alike = np.unique(keys, return_index=True, return_inverse=True)
         weights = np.array([weigh(move) for move in self._as_moves(self._rows[examples])])[alike]
-        known = np.array([exits.get(form, math.inf) for form in self.forms], dtype=np.float64)
+        known = np.array(
+            [exits.get(counts, math.inf) for counts in self.all_counts], dtype=np.float64
+        )
         while True:
             shorter = known.copy()
             np.minimum.at(shorter, tails, weights + known[heads])
             if np.array_equal(shorter, known):
-                return dict(zip(self.forms, known.tolist(), strict=True))
+                return dict(zip(self.all_counts, known.tolist(), strict=True))
             known = shorter
 
-    def _as_moves(self, rows: Ints) -> list[Move]:
-        return [Move(_KINDS[kind], self.forms[to], *sizes) for _, to, kind, *sizes in rows.tolist()]
+    def _as_moves(self, rows: Ints) -> list[CountMove]:
+        return [
+            CountMove(_KINDS[kind], self.all_counts[to], *sizes)
+            for _, to, kind, *sizes in rows.tolist()
+        ]
 
 
-def _all_forms(shape: Shape, num_devices: int, ends: Sequence[Form], free_dims: int) -> list[Form]:
+def _all_counts(
+    shape: Shape, num_devices: int, ends: Sequence[TileCounts], free_dims: int
+) -> list[TileCounts]:
     def preference(dim: int) -> tuple[bool, int]:
         return all(end[dim] == 1 for end in ends), -shape[dim]
 
     free = sorted(range(len(shape)), key=preference)[:free_dims]
-    forms: list[Form] = [()]
+    all_counts: list[TileCounts] = [()]
     for place in range(len(shape) + 1):
         wholes = [end[place] for end in ends] + ([shape[place]] if place in free else [])
         counts = [c for c in divisors(num_devices) if any(whole % c == 0 for whole in wholes)]
-        forms = [(*f, c) for f in forms for c in counts if num_devices % (math.prod(f) * c) == 0]
-    return forms
+        all_counts = [
+            (*f, c) for f in all_counts for c in counts if num_devices % (math.prod(f) * c) == 0
+        ]
+    return all_counts
 
 
 def _all_moves(shape: Shape, itemsize: int, counts: Ints, summands: Ints) -> Ints:
-    """One row for each move: its two forms, its kind, and the figures of a `Move`."""
+    """A row for each move: the counts at its ends, its kind, and the figures of a `CountMove`."""
     change = np.zeros((len(counts), len(counts)), dtype=np.uint8)
     for size, column in zip(shape, counts.T, strict=True):
         change |= _changes(size, column)
@@ -119,7 +135,7 @@ def _all_moves(shape: Shape, itemsize: int, counts: Ints, summands: Ints) -> Int
 
 
 def _changes(size: int, column: Ints) -> NDArray[np.uint8]:
-    """How one dim changes between each pair of forms. Uneven tiles may fail to nest."""
+    """How one dim changes between each pair of counts. Uneven tiles may fail to nest."""
     counts, numbers = np.unique(column, return_inverse=True)
     coarse, fine = counts[:, None], counts[None, :]
     aligned = -(-size // coarse) == fine // coarse * -(-size // fine)

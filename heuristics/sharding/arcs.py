@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.heuristics.sharding.cost_network import Network
-from shardplan.model.sharding.ragged import Floats, Ints, Mask, offsets
+from shardplan.heuristics.sharding.cost_network import CostNetwork
+from shardplan.model.arrays import Floats, Ints, Mask
+from shardplan.model.sharding.ragged import offsets
 
 
 class Arcs(NamedTuple):
@@ -14,31 +15,31 @@ class Arcs(NamedTuple):
     Attributes
     ----------
     starts
-        The network's own: variable `v` has the values `starts[v]:starts[v + 1]`.
+        Variable `v` has the values `starts[v]:starts[v + 1]`.
     firsts
         Variable `v` has the arcs `firsts[v]:firsts[v + 1]`.
-    neighbours, twins, forbids
+    neighbours, reverse, forbids
         For each arc: where it leads, the arc back, and whether its table has an infinite entry.
     slots
         Where each arc's row starts in an array with a figure per arc and value of its variable.
     table_starts, tables
-        Each arc's table has a row per label of the neighbour and a column per label of its own.
+        Each arc's table has a row per label of the neighbour, and a column per label at its start.
     """
 
     starts: Ints
     firsts: Ints
     neighbours: Ints
-    twins: Ints
+    reverse: Ints
     forbids: Mask
     slots: Ints
     table_starts: Ints
     tables: Floats
 
     @classmethod
-    def of(cls, network: Network) -> "Arcs":
+    def of(cls, network: CostNetwork) -> "Arcs":
         ends = np.argsort(network.edges.ravel(), kind="stable")
         edges, is_head = np.divmod(ends, 2)
-        own, neighbours = network.edges[edges, is_head], network.edges[edges, 1 - is_head]
+        variables, neighbours = network.edges[edges, is_head], network.edges[edges, 1 - is_head]
         tables = [
             network.table(edge).ravel("C" if head else "F")
             for edge, head in zip(edges.tolist(), is_head.tolist(), strict=True)
@@ -46,11 +47,11 @@ class Arcs(NamedTuple):
         dearest = np.maximum.reduceat(network.tables, network.table_starts[:-1])
         return cls(
             starts=network.starts,
-            firsts=offsets(np.bincount(own, minlength=len(network.sizes))),
+            firsts=offsets(np.bincount(variables, minlength=len(network.sizes))),
             neighbours=neighbours,
-            twins=np.argsort(ends)[ends ^ 1],
+            reverse=np.argsort(ends)[ends ^ 1],
             forbids=np.isinf(dearest)[edges],
-            slots=offsets(network.sizes[own]),
-            table_starts=offsets(network.sizes[own] * network.sizes[neighbours]),
+            slots=offsets(network.sizes[variables]),
+            table_starts=offsets(network.sizes[variables] * network.sizes[neighbours]),
             tables=np.concatenate([np.empty(0), *tables]),
         )

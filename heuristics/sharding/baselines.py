@@ -5,7 +5,7 @@ import numpy as np
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.budget import Budget
 from shardplan.heuristics.sharding.consistency import dive
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.result import Limits
 from shardplan.model.sharding.problem import Choice, ShardingProblem
@@ -31,7 +31,7 @@ def greedy(problem: ShardingProblem, limits: Limits) -> Choice | None:
     Nodes that forbidden pairs tie together are chosen as one. To repair an overflow, it raises
     the price of memory at the worst moments, by ever larger steps, and starts again.
     """
-    network = reduced(Network.of(problem), dominance=False)
+    network = reduced(CostNetwork.of(problem), dominance=False)
     if network is None:
         return None
     arcs, budget = Arcs.of(network), Budget(network)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.heuristics.sharding.cost_network import Network
-from shardplan.model.sharding.ragged import Floats, Ints, Mask, least, offsets, totals
+from shardplan.heuristics.sharding.cost_network import CostNetwork
+from shardplan.model.arrays import Floats, Ints, Mask
+from shardplan.model.sharding.ragged import least, offsets, totals
 
 _STRETCHES = 8
 
@@ -23,7 +24,7 @@ class Budget:
         For each of the network's member entries, its usage above its node's least.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: CostNetwork) -> None:
         problem, members = network.problem, network.members
         self.network, self.timeline = network, problem.timeline
         self._rows = offsets(members.lengths)

@@ -1,11 +1,15 @@
-"""Arc consistency, and a greedy dive that keeps it."""
+"""Arc consistency (Mackworth, 1977), and a greedy dive that keeps it.
+
+A value is of no use if some edge forbids it together with every value left at the other end.
+Striking it out may make others useless in turn.
+"""
 
 import numpy as np
 from numba.extending import register_jitable
 
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.kernel import kernel
-from shardplan.model.sharding.ragged import Floats, Ints, Mask
+from shardplan.model.arrays import Floats, Ints, Mask
 
 
 @kernel

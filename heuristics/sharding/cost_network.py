@@ -6,23 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from shardplan.heuristics.sharding.grouping import Grouping
+from shardplan.model.arrays import Floats, Ints, Mask
 from shardplan.model.sharding.problem import FORBIDDEN, Choice, ShardingProblem
-from shardplan.model.sharding.ragged import (
-    Floats,
-    Ints,
-    Mask,
-    argmin,
-    cells,
-    least,
-    offsets,
-    owners,
-    spans,
-    totals,
-)
+from shardplan.model.sharding.ragged import argmin, cells, least, offsets, owners, spans, totals
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class CostNetwork:
     """Variables with a cost per value, and edges with a table of costs. Infinity forbids.
 
     *Values* are counted through all variables, and a *label* is a value's position in its own.
@@ -44,7 +34,7 @@ class Network:
     constant: float = 0.0
 
     @classmethod
-    def of(cls, problem: ShardingProblem) -> "Network":
+    def of(cls, problem: ShardingProblem) -> "CostNetwork":
         """One variable per node."""
         alone = Grouping(np.arange(problem.num_nodes), problem.sizes, np.arange(len(problem.costs)))
         costs, tables = (
@@ -90,8 +80,8 @@ class Network:
         return argmin(self.starts, -np.bincount(agreeing, minlength=len(self.costs)))
 
     def cost(self, labels: Ints) -> float:
-        own = self.costs[self.starts[:-1] + labels]
-        return float(self.constant + own.sum() + self.edge_costs(labels).sum())
+        value_costs = self.costs[self.starts[:-1] + labels]
+        return float(self.constant + value_costs.sum() + self.edge_costs(labels).sum())
 
     def dearest(self) -> float:
         """A cost that no plan exceeds."""
@@ -104,16 +94,16 @@ class Network:
         entries: Ints = self.table_starts[:-1] + labels[tails] * self.sizes[heads] + labels[heads]
         return self.tables[entries]
 
-    def restricted(self, keep: Mask) -> "Network":
+    def restricted(self, keep: Mask) -> "CostNetwork":
         """The network with only these values, among them at least one of each variable."""
         sizes = np.bincount(self.variables[keep], minlength=len(self.sizes))
         return self.contracted(Grouping(np.arange(len(sizes)), sizes, np.flatnonzero(keep)))
 
-    def contracted(self, grouping: Grouping) -> "Network":
+    def contracted(self, grouping: Grouping) -> "CostNetwork":
         """The network whose variables are groups of these. It has no loops or parallel edges."""
         costs, members = self._group_costs(grouping), self.members.then(grouping)
         edges, tables = self._group_tables(grouping)
-        return Network(self.problem, members, costs, edges, tables, self.constant)._normalised()
+        return CostNetwork(self.problem, members, costs, edges, tables, self.constant)._normalised()
 
     def _group_costs(self, grouping: Grouping) -> Floats:
         """What each value of each group pays for its variables and for the edges among them."""
@@ -149,7 +139,7 @@ class Network:
         reach: Ints = np.repeat(origins, lengths) + labels * np.repeat(strides, lengths)
         return reach
 
-    def _normalised(self) -> "Network":
+    def _normalised(self) -> "CostNetwork":
         """Moves each row's and column's least cost to its value, and drops edges left empty."""
         costs, tables = self.costs.copy(), self.tables
         heights, widths = self.sizes[self.edges].T

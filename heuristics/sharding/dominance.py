@@ -1,4 +1,8 @@
-"""Values that another value of the same variable can always replace."""
+"""Dead-end elimination (Goldstein, 1994).
+
+A value can be struck out if another value of the same variable is at least as good whatever the
+neighbours choose: its saving covers the most that it can add on every edge.
+"""
 
 import numpy as np
 from numba.extending import register_jitable
@@ -6,7 +10,8 @@ from numba.extending import register_jitable
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.budget import Budget
 from shardplan.heuristics.sharding.kernel import kernel
-from shardplan.model.sharding.ragged import Floats, Ints, Mask, offsets
+from shardplan.model.arrays import Floats, Ints, Mask
+from shardplan.model.sharding.ragged import offsets
 
 
 def strike_dominated(arcs: Arcs, budget: Budget, alive: Mask) -> None:
@@ -45,7 +50,7 @@ def _strike(arcs: Arcs, costs: Floats, rows: Ints, usages: Ints, alive: Mask) ->
 def _worst_rise(arcs: Arcs, alive: Mask, arc: int, old: int, new: int) -> float:
     """The most that a change of label can add to an arc's cost."""
     first, stop = arcs.starts[arcs.neighbours[arc]], arcs.starts[arcs.neighbours[arc] + 1]
-    table, size, worst = arcs.table_starts[arcs.twins[arc]], stop - first, 0.0
+    table, size, worst = arcs.table_starts[arcs.reverse[arc]], stop - first, 0.0
     for label in range(size):
         before = arcs.tables[table + old * size + label]
         if alive[first + label] and before < np.inf:

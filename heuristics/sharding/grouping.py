@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.model.sharding.ragged import Ints, offsets, spans
+from shardplan.model.arrays import Ints
+from shardplan.model.sharding.ragged import offsets, spans
 
 
 class Grouping(NamedTuple):

@@ -5,12 +5,13 @@ Compilers tie the copies of a repeated layer together in this way, so most varia
 
 import numpy as np
 
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.grouping import Grouping
-from shardplan.model.sharding.ragged import Ints, offsets, positions
+from shardplan.model.arrays import Ints
+from shardplan.model.sharding.ragged import offsets, positions
 
 
-def merged(network: Network) -> Network:
+def merged(network: CostNetwork) -> CostNetwork:
     """The same plans at the same costs. Variables with a single value become one, too."""
     while True:
         grouping = _with_chains_followed(_followers(network))
@@ -19,7 +20,7 @@ def merged(network: Network) -> Network:
         network = network.contracted(grouping)
 
 
-def _followers(network: Network) -> Grouping:
+def _followers(network: CostNetwork) -> Grouping:
     """Puts each variable in the group of a neighbour that forces it, or else in its own."""
     sizes, count = network.sizes, len(network.sizes)
     leaders = np.arange(count)

@@ -1,7 +1,15 @@
-"""Sequential reweighted message passing (Kolmogorov, 2015), with momentum.
+"""Sequential reweighted message passing (SRMP; Kolmogorov, 2015), with momentum.
 
-A message moves cost between an edge and one of its variables, and leaves each plan's total as it
-was. So whatever the messages are, the least entries of all variables and edges sum to a bound.
+A plan gives each variable one label, and pays a cost for each variable and for each edge. The sum
+of every variable's and every edge's cheapest entry is a lower bound, but a weak one, since an edge
+and its variables need not agree on the labels.
+
+A *message* is a figure for each label at one end of an edge. It is added to that variable's costs
+and taken from the edge's table, so every plan costs what it did and the sum is still a bound,
+whatever the messages are. The method raises that sum. It visits the variables forwards and then
+backwards; each one draws what it can from the edges to those already visited, keeps its least cost
+for the bound, and hands the rest on to the edges ahead. The highest bound that messages can give
+is that of the problem's linear relaxation.
 """
 
 import numpy as np
@@ -9,10 +17,10 @@ import numpy as np
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.consistency import dive
 from shardplan.heuristics.sharding.kernel import kernel
-from shardplan.model.sharding.ragged import Floats, Ints
+from shardplan.model.arrays import Floats, Ints
 
 _MOMENTUM = 0.97
-"""Plain sweeps creep in one direction for thousands of rounds, so each is extrapolated."""
+"""Plain passes creep in one direction for thousands of rounds, so each is extrapolated."""
 
 
 class Messages:
@@ -22,50 +30,62 @@ class Messages:
         self._arcs = arcs
         self._messages = np.zeros(arcs.slots[-1])
         self._previous = self._messages.copy()
-        self._age = 0
+        self._rounds_rising = 0
 
     def improve(self, costs: Floats, rounds: int) -> tuple[float, Floats]:
-        """Returns a bound on the cost of all labellings, and on that of those with each value."""
-        arcs, messages, regrets = self._arcs, self._messages, np.empty_like(costs)
+        """Runs `rounds` of a forward and a backward pass at these costs, one for each value.
+
+        Returns a lower bound on all plans, and for each value one on the plans that use it.
+        """
+        arcs, messages = self._arcs, self._messages
+        regrets = np.empty_like(costs)
         bound = -np.inf
         for _ in range(rounds):
-            drift, self._previous = messages - self._previous, messages.copy()
-            messages += min(_MOMENTUM, self._age / (self._age + 3)) * drift
-            halfway = _sweep(arcs, costs, messages, regrets, 1)
-            last, bound = bound, _sweep(arcs, costs, messages, regrets, -1)
-            self._age = self._age + 1 if bound >= last else self._age // 2
+            # Nesterov's schedule: momentum builds while the bound rises, and drops when it falls.
+            momentum = min(_MOMENTUM, self._rounds_rising / (self._rounds_rising + 3))
+            drift = messages - self._previous
+            self._previous = messages.copy()
+            messages += momentum * drift
+            previous_bound = bound
+            forward_bound = _pass(arcs, costs, messages, regrets, 1)
+            bound = _pass(arcs, costs, messages, regrets, -1)
+            has_risen = bound >= previous_bound
+            self._rounds_rising = self._rounds_rising + 1 if has_risen else self._rounds_rising // 2
+        # The bounds are proofs, so they give up the most that floating point may have added.
         terms = np.diff(arcs.firsts).max() + 4
         rounding = terms * np.finfo(float).eps * (np.abs(messages).sum() + costs.sum())
-        return bound - rounding, halfway + regrets - rounding
+        return bound - rounding, forward_bound + regrets - rounding
 
     def labels(self, costs: Floats) -> Ints:
-        """A labelling that follows the messages."""
+        """A label for each variable, chosen greedily at the costs that the messages leave."""
         return dive(self._arcs, costs, self._messages)
 
 
 @kernel
-def _sweep(arcs: Arcs, costs: Floats, messages: Floats, regrets: Floats, step: int) -> float:
-    """Visits the variables forwards (`step` 1) or backwards (-1), and returns a lower bound.
+def _pass(arcs: Arcs, costs: Floats, messages: Floats, regrets: Floats, direction: int) -> float:
+    """Visits the variables forwards (`direction` 1) or backwards (-1), and returns a lower bound.
 
     Each variable collects from the edges behind it, and shares what its values cost above the
     cheapest, their `regrets`, among the edges ahead.
     """
-    starts, slots, tables, count = arcs.starts, arcs.slots, arcs.tables, len(arcs.starts) - 1
+    starts, slots, tables = arcs.starts, arcs.slots, arcs.tables
+    count = len(starts) - 1
     bound = 0.0
     for turn in range(count):
-        variable = turn if step > 0 else count - 1 - turn
+        variable = turn if direction > 0 else count - 1 - turn
         first, size = starts[variable], starts[variable + 1] - starts[variable]
         belief = regrets[first : first + size]
         for label in range(size):
             belief[label] = costs[first + label]
+        # Collect: each edge behind gives up, for each label, the least that it can cost.
         behind = ahead = 0
         for arc in range(arcs.firsts[variable], arcs.firsts[variable + 1]):
             message = messages[slots[arc] : slots[arc + 1]]
-            if (arcs.neighbours[arc] - variable) * step < 0:
+            if (arcs.neighbours[arc] - variable) * direction < 0:
                 behind += 1
-                twin = arcs.twins[arc]
-                reply = messages[slots[twin] : slots[twin + 1]]
-                table = tables[arcs.table_starts[twin] : arcs.table_starts[twin + 1]]
+                back = arcs.reverse[arc]
+                reply = messages[slots[back] : slots[back + 1]]
+                table = tables[arcs.table_starts[back] : arcs.table_starts[back + 1]]
                 height = len(reply)
                 for label in range(size):
                     best = np.inf
@@ -77,15 +97,17 @@ def _sweep(arcs: Arcs, costs: Floats, messages: Floats, regrets: Floats, step: i
                 ahead += 1
             for label in range(size):
                 belief[label] += message[label]
+        # Every plan pays at least the cheapest label, so that much goes to the bound.
         lowest = np.inf
         for label in range(size):
             lowest = min(lowest, belief[label])
         bound += lowest
         for label in range(size):
             belief[label] -= lowest
+        # Distribute: the edges ahead get equal shares of what is left.
         share = 1 / max(ahead, behind, 1)
         for arc in range(arcs.firsts[variable], arcs.firsts[variable + 1]):
-            if (arcs.neighbours[arc] - variable) * step > 0:
+            if (arcs.neighbours[arc] - variable) * direction > 0:
                 message = messages[slots[arc] : slots[arc + 1]]
                 for label in range(size):
                     message[label] -= share * belief[label]

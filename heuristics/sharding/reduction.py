@@ -5,7 +5,7 @@ import numpy as np
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.budget import Budget
 from shardplan.heuristics.sharding.consistency import make_consistent
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.dominance import strike_dominated
 from shardplan.heuristics.sharding.merging import merged
 from shardplan.model.sharding.ragged import totals
@@ -14,7 +14,7 @@ _WORTHWHILE = 0.05
 """Another round follows one that removed this share of the values."""
 
 
-def reduced(network: Network, dominance: bool = True) -> Network | None:
+def reduced(network: CostNetwork, dominance: bool = True) -> CostNetwork | None:
     """An arc-consistent network with a best plan, or None if there is no plan.
 
     Without `dominance`, it has every feasible plan.

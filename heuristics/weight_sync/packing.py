@@ -1,4 +1,8 @@
-"""Puts routed parcels in order, and packs them into waves that fit in memory."""
+"""Next-fit bin packing (Johnson, 1973) of routed parcels into waves that fit in memory.
+
+The parcels are put in some order, and each joins the current wave unless it would overflow a device
+or the wave's size. Several orders and sizes are tried.
+"""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -10,24 +14,24 @@ import numpy as np
 
 from shardplan.heuristics.weight_sync.routing import balanced_routes, nearest_senders
 from shardplan.model.result import Limits
-from shardplan.model.weight_sync.evaluate import Routed, Schedule, evaluate, parcel_copies
-from shardplan.model.weight_sync.problem import ManyProblem, Template
+from shardplan.model.weight_sync.evaluate import Routed, SyncPlan, evaluate, parcel_copies
+from shardplan.model.weight_sync.problem import SyncProblem, Template
 
 _WAVE_COUNTS = (1, 4, 16, 64, 256)
 """More waves hide more of the relays behind the next wave, but each costs its latencies."""
 
 
-def one_by_one(problem: ManyProblem, limits: Limits) -> Schedule | None:
+def one_by_one(problem: SyncProblem, limits: Limits) -> SyncPlan | None:
     """A loop over the arrays, each sent directly."""
     return _Packer(problem, nearest_senders(problem)).pack(range(len(problem.parcels)), 0)
 
 
-def direct(problem: ManyProblem, limits: Limits) -> Schedule | None:
+def direct(problem: SyncProblem, limits: Limits) -> SyncPlan | None:
     """Direct sends in the given order, as many at once as fit."""
     return _Packer(problem, nearest_senders(problem)).pack(range(len(problem.parcels)), math.inf)
 
 
-def greedy(problem: ManyProblem, limits: Limits) -> Schedule | None:
+def greedy(problem: SyncProblem, limits: Limits) -> SyncPlan | None:
     """Balanced senders and relays, in waves that each take a like share of every template."""
     deadline = monotonic() + limits.time_limit
     packer = _Packer(problem, balanced_routes(problem))
@@ -47,13 +51,13 @@ def greedy(problem: ManyProblem, limits: Limits) -> Schedule | None:
 
 
 class _Packer:
-    def __init__(self, problem: ManyProblem, routed: Routed) -> None:
+    def __init__(self, problem: SyncProblem, routed: Routed) -> None:
         self._problem, self._routed = problem, routed
         buffers = cache(lambda copies: copies.buffers(len(problem.cluster)))
         self._buffers = [np.stack([*map(buffers, both)]) for both in parcel_copies(problem, routed)]
         self.total_size = sum(int(buffers.sum()) for buffers in self._buffers)
 
-    def pack(self, order: Sequence[int], wave_size: float) -> Schedule | None:
+    def pack(self, order: Sequence[int], wave_size: float) -> SyncPlan | None:
         """Starts a new wave whenever the next parcel would exceed the memory or `wave_size`."""
         problem = self._problem
         waves, wave, size = [0] * len(order), 0, 0
@@ -70,10 +74,10 @@ class _Packer:
                 memory, wave, size = np.stack((memory[1], resident)), wave + 1, 0
             waves[number], memory, size = wave, memory + needs, size + int(buffers.sum())
             resident = resident + allocated - freed
-        return Schedule(self._routed.routed_by, self._routed.routings, tuple(waves))
+        return SyncPlan(self._routed.routed_by, self._routed.routings, tuple(waves))
 
 
-def _interleaved(problem: ManyProblem) -> list[int]:
+def _interleaved(problem: SyncProblem) -> list[int]:
     """Spreads each template's arrays evenly, so that every wave loads the ports alike."""
     counts = Counter(parcel.template for parcel in problem.parcels if parcel.is_first)
     seen: Counter[Template] = Counter()
@@ -84,7 +88,7 @@ def _interleaved(problem: ManyProblem) -> list[int]:
     return sorted(range(len(positions)), key=positions.__getitem__)
 
 
-def _leanest_first(problem: ManyProblem) -> list[int]:
+def _leanest_first(problem: SyncProblem) -> list[int]:
     """For donated sources: next is the array that leaves the most room on the fullest device."""
     waiting: dict[Template, deque[int]] = defaultdict(deque)
     for number, parcel in enumerate(problem.parcels):

@@ -1,21 +1,25 @@
-"""Chooses senders and relays, once for all arrays that share a template."""
+"""Greedy load balancing (Awerbuch et al., 1995) of senders and relays over the ports.
+
+Each delivery takes the route that adds least to a convex function of the ports' loads. That is done
+once for all arrays that share a template.
+"""
 
 from collections import Counter, defaultdict
 from functools import cache
 from itertools import cycle
 
+from shardplan.model.hardware.topology import Port
 from shardplan.model.layouts.boxes import volume
 from shardplan.model.weight_sync.evaluate import Routed, Routing
-from shardplan.model.weight_sync.ports import Port, Ports
-from shardplan.model.weight_sync.problem import Delivery, ManyProblem, Route, Template
+from shardplan.model.weight_sync.problem import Delivery, Route, SyncProblem, Template
 
 _ENOUGH_DELIVERIES = 48
 """A template with fewer gets several routings, which its arrays take in turn to spread the load."""
 
 
-def nearest_senders(problem: ManyProblem) -> Routed:
+def nearest_senders(problem: SyncProblem) -> Routed:
     """The first replica on the receivers' host, or else the first of all, and no relays."""
-    hosts = [device.host for device in problem.cluster.devices]
+    hosts = problem.cluster.topology.hosts.tolist()
 
     def route(delivery: Delivery) -> Route:
         return Route(min(delivery.holders, key=lambda d: hosts[d] != hosts[delivery.receivers[0]]))
@@ -24,14 +28,14 @@ def nearest_senders(problem: ManyProblem) -> Routed:
     return _in_turn(problem, {t: [tuple(map(route, t.deliveries))] for t in templates})
 
 
-def balanced_routes(problem: ManyProblem) -> Routed:
+def balanced_routes(problem: SyncProblem) -> Routed:
     """Largest arrays first, each delivery takes the route that adds least to the busy ports."""
-    ports = Ports(problem.cluster)
+    topology = problem.cluster.topology
     loads: dict[Port, float] = defaultdict(float)
 
     @cache
     def options(delivery: Delivery) -> dict[Route, dict[Port, float]]:
-        return {route: ports.seconds_per_byte(delivery, route) for route in delivery.routes()}
+        return {route: delivery.seconds_per_byte(route, topology) for route in delivery.routes()}
 
     def take(delivery: Delivery, copies: float) -> Route:
         size, rates = copies * volume(delivery.box), options(delivery._replace(box=()))
@@ -56,7 +60,7 @@ def balanced_routes(problem: ManyProblem) -> Routed:
     return _in_turn(problem, variants)
 
 
-def _in_turn(problem: ManyProblem, variants: dict[Template, list[Routing]]) -> Routed:
+def _in_turn(problem: SyncProblem, variants: dict[Template, list[Routing]]) -> Routed:
     numbers: dict[Routing, int] = {}
     turns = {
         template: cycle([numbers.setdefault(routing, len(numbers)) for routing in routings])

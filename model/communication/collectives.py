@@ -11,7 +11,7 @@ Group = tuple[int, ...]
 """The devices that take part in a collective. The one at position r owns block r."""
 
 
-class Choice(StrEnum):
+class Keyword(StrEnum):
     """A fixed set of names, read in any letter case and with any separator."""
 
     @classmethod
@@ -22,7 +22,7 @@ class Choice(StrEnum):
         raise InputError(unknown_name(cls.__name__.lower(), str(value), map(str, cls)))
 
 
-class Algorithm(Choice):
+class Algorithm(Keyword):
     RING = "ring"
     HALVING_DOUBLING = "halving_doubling"
     RECURSIVE_DOUBLING = "recursive_doubling"
@@ -31,7 +31,7 @@ class Algorithm(Choice):
     DIRECT = "direct"
 
 
-class Collective(Choice):
+class Collective(Keyword):
     """A collective's *size* is that of its largest buffer on one rank, as in nccl-tests."""
 
     ALL_REDUCE = "all_reduce"

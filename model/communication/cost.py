@@ -14,7 +14,7 @@ from shardplan.model.communication.fits import Fit
 from shardplan.model.communication.schedules import Round, algorithms, block_edges, schedule
 from shardplan.model.errors import InputError
 from shardplan.model.hardware.cluster import Cluster
-from shardplan.model.hardware.topology import Network
+from shardplan.model.hardware.group_topology import GroupTopology
 
 Groups = Sequence[Sequence[int]]
 """Disjoint groups of device indices that run the same collective side by side."""
@@ -42,7 +42,7 @@ class CostModel:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self._formulas: dict[Hashable, _Formula] = {}
-        self._networks = cache(self._build_networks)
+        self._topologies = cache(self._build_topologies)
         self._options = cache(self._build_options)
         self._nearest_fit = cache(self._find_fit)
 
@@ -82,17 +82,17 @@ class CostModel:
     ) -> Counter[tuple[int, int]]:
         """Bytes by source and target device, when the largest buffer has `count` elements."""
         links: Counter[tuple[int, int]] = Counter()
-        for network in self.networks(groups):
-            group = network.group
+        for topology in self.topologies(groups):
+            group = topology.group
             edges = [edge * itemsize for edge in block_edges(count, len(group))]
-            for round_ in schedule(collective, algorithm, network.hosts, root):
+            for round_ in schedule(collective, algorithm, topology.hosts, root):
                 for source, target, start, stop in round_.transfers():
                     links[group[source], group[target]] += edges[stop] - edges[start]
         return +links
 
-    def networks(self, groups: Groups) -> list[Network]:
+    def topologies(self, groups: Groups) -> list[GroupTopology]:
         """What each group has of the cluster while all of them communicate."""
-        return self._networks(tuple(map(tuple, groups)))
+        return self._topologies(tuple(map(tuple, groups)))
 
     def correction(self, collective: Collective, groups: tuple[Group, ...], size: float) -> float:
         """Measured time over the time that the links give, from the most similar fit, or 1."""
@@ -122,7 +122,7 @@ class CostModel:
                 least, best = seconds, name
         return Price(least, best)
 
-    def _build_networks(self, groups: tuple[Group, ...]) -> list[Network]:
+    def _build_topologies(self, groups: tuple[Group, ...]) -> list[GroupTopology]:
         members = [device for group in groups for device in group]
         if not groups or not all(0 < len(group) <= MAX_RANKS for group in groups):
             raise InputError(f"a group has 1 to {MAX_RANKS:,} ranks")
@@ -130,7 +130,7 @@ class CostModel:
             raise InputError(
                 f"groups need distinct ranks from 0 to {len(self.cluster) - 1}, not {groups!s:.80}"
             )
-        return Network.side_by_side(self.cluster, groups)
+        return GroupTopology.side_by_side(self.cluster.topology, groups)
 
     def _build_options(
         self,
@@ -141,22 +141,24 @@ class CostModel:
     ) -> list[tuple[Algorithm, list[_Formula]]]:
         """Each algorithm that all groups can run, with a formula for each distinct network."""
         collective = Collective(collective)
-        networks = {network.signature: network for network in self._networks(groups)}.values()
-        first, *others = (algorithms(collective, network.hosts) for network in networks)
+        topologies = {
+            topology.signature: topology for topology in self._topologies(groups)
+        }.values()
+        first, *others = (algorithms(collective, topology.hosts) for topology in topologies)
         shared = [name for name in first if all(name in other for other in others)]
         return [
-            (name, [self._formula(collective, name, network, root) for network in networks])
+            (name, [self._formula(collective, name, topology, root) for topology in topologies])
             for name in ([Algorithm(algorithm)] if algorithm else shared)
         ]
 
     def _formula(
-        self, collective: Collective, algorithm: Algorithm, network: Network, root: int
+        self, collective: Collective, algorithm: Algorithm, topology: GroupTopology, root: int
     ) -> _Formula:
-        key = collective, algorithm, network.signature, root
+        key = collective, algorithm, topology.signature, root
         if key not in self._formulas:
-            rounds = schedule(collective, algorithm, network.hosts, root)
+            rounds = schedule(collective, algorithm, topology.hosts, root)
             self._formulas[key] = [
-                (repeats, _lines(network, round_)) for round_, repeats in _runs(rounds)
+                (repeats, _lines(topology, round_)) for round_, repeats in _runs(rounds)
             ]
         return self._formulas[key]
 
@@ -164,7 +166,7 @@ class CostModel:
         self, collective: Collective, groups: tuple[Group, ...]
     ) -> tuple[Fit, Group] | None:
         """The fit that speaks for these groups, and the devices that it stands for."""
-        widest = max(self._networks(groups), key=lambda net: (max(net.hosts), len(net.group)))
+        widest = max(self._topologies(groups), key=lambda net: (max(net.hosts), len(net.group)))
         kinds = {self.cluster.devices[index].kind for index in widest.group}
         found = [
             (fit, measured)
@@ -184,8 +186,8 @@ class CostModel:
         )
 
     @cached_property
-    def _whole(self) -> Network:
-        return Network(self.cluster, tuple(range(len(self.cluster))), Counter())
+    def _whole(self) -> GroupTopology:
+        return GroupTopology(self.cluster.topology, tuple(range(len(self.cluster))), Counter())
 
 
 def _runs(rounds: Iterable[Round]) -> list[tuple[Round, int]]:
@@ -200,9 +202,9 @@ def _runs(rounds: Iterable[Round]) -> list[tuple[Round, int]]:
     return runs
 
 
-def _lines(network: Network, round_: Round) -> set[tuple[float, float]]:
-    shares = (round_.stops - round_.starts) / len(network.group)
-    waiting, sending = network.loads(round_.sources, round_.targets, shares)
+def _lines(topology: GroupTopology, round_: Round) -> set[tuple[float, float]]:
+    shares = (round_.stops - round_.starts) / len(topology.group)
+    waiting, sending = topology.loads(round_.sources, round_.targets, shares)
     return set(zip(waiting.tolist(), sending.tolist(), strict=True))
 
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from shardplan.model.arrays import Ints
 from shardplan.model.communication.collectives import Algorithm, Collective
 from shardplan.model.errors import InputError, some_of
 
-Indices = NDArray[np.int64]
 Hosts = tuple[int, ...]
 """The host of each rank, numbered from zero. It is all that a schedule knows of the cluster."""
 
@@ -34,10 +34,10 @@ class Round:
         Whether a rank sends the same blocks that it receives.
     """
 
-    sources: Indices
-    targets: Indices
-    starts: Indices
-    stops: Indices
+    sources: Ints
+    targets: Ints
+    starts: Ints
+    stops: Ints
     reduces: bool = False
     swaps: bool = False
 
@@ -132,7 +132,7 @@ def _backwards(rounds: Schedule) -> Schedule:
     return tuple(Round(r.targets, r.sources, r.starts, r.stops, reduces=True) for r in rounds[::-1])
 
 
-def _ring(teams: Indices, blocks: Indices) -> Iterator[Round]:
+def _ring(teams: Ints, blocks: Ints) -> Iterator[Round]:
     """In each row of `teams`, every rank passes on the block that it got last."""
     length = teams.shape[1]
     sources, targets = teams.T.ravel(), np.roll(teams, -1, axis=1).T.ravel()
@@ -143,7 +143,7 @@ def _ring(teams: Indices, blocks: Indices) -> Iterator[Round]:
         yield Round(sources, targets, starts[turned], stops[turned])
 
 
-def _direct(teams: Indices, blocks: Indices, width: int = 1) -> Round:
+def _direct(teams: Ints, blocks: Ints, width: int = 1) -> Round:
     """Along the last axis of `teams`, every rank sends its blocks to all the others."""
     senders, receivers = np.nonzero(~np.eye(teams.shape[-1], dtype=bool))
     starts = blocks[..., senders]
@@ -170,14 +170,14 @@ def _recursive_doubling(num_ranks: int) -> Iterator[Round]:
         yield Round(ranks, ranks ^ (1 << bit), *everything, reduces=True, swaps=True)
 
 
-def _tree(order: Indices) -> Iterator[Round]:
+def _tree(order: Ints) -> Iterator[Round]:
     """A binomial tree that takes its longest hops first, while few ranks share the network."""
     for bit in reversed(range((len(order) - 1).bit_length())):
         senders = np.arange(0, len(order) - 2**bit, 2 ** (bit + 1))
         yield _round(order[senders], order[senders + 2**bit], 0, len(order))
 
 
-def _chain(order: Indices) -> Iterator[Round]:
+def _chain(order: Ints) -> Iterator[Round]:
     """The blocks follow each other down the line of ranks."""
     length = len(order)
     for step in range(2 * length - 2):
@@ -185,17 +185,17 @@ def _chain(order: Indices) -> Iterator[Round]:
         yield Round(order[senders], order[senders + 1], step - senders, step - senders + 1)
 
 
-def _scatter(ranks: Indices, root: int) -> Round:
+def _scatter(ranks: Ints, root: int) -> Round:
     others = np.delete(ranks, root)
     return _round(root, others, others, others + 1)
 
 
-def _gather(ranks: Indices, root: int) -> Round:
+def _gather(ranks: Ints, root: int) -> Round:
     others = np.delete(ranks, root)
     return _round(others, root, others, others + 1)
 
 
-def _by_host(hosts: Hosts) -> Indices:
+def _by_host(hosts: Hosts) -> Ints:
     """The ranks, with one row for each host."""
     return np.argsort(hosts, kind="stable").reshape(len(set(hosts)), -1)
 
@@ -205,7 +205,7 @@ def _round(*columns: ArrayLike) -> Round:
     return Round(sources, targets, starts, stops)
 
 
-_DIRECT: dict[Collective, Callable[[Indices, int], Round]] = {
+_DIRECT: dict[Collective, Callable[[Ints, int], Round]] = {
     Collective.ALL_TO_ALL: lambda ranks, root: _direct(ranks, ranks),
     Collective.GATHER: _gather,
     Collective.SCATTER: _scatter,

@@ -1,113 +1,145 @@
-"""How long transfers take when they run at the same time and share ports."""
+"""Which link and which ports a message takes. Every planner prices its transfers from here.
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+A device sends one message at a time and receives one at a time, except over a mesh fabric, where
+each pair has its own wire. Messages between hosts also share their hosts' ports.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-from shardplan.model.communication.collectives import Group
-from shardplan.model.communication.schedules import Hosts, Indices
-from shardplan.model.hardware.cluster import Cluster
-
-Floats = NDArray[np.float64]
+from shardplan.model.arrays import Floats, Ints
+from shardplan.model.hardware.device import Device, Link
 
 
-class Network:
-    """The links among one group of devices, which are addressed by their position in the group.
+class Carrier(Enum):
+    """What a message keeps busy: its devices' ports, a wire of its own, or the hosts' ports too."""
 
-    A device sends one message at a time and receives one at a time, except over a mesh fabric,
-    where each pair has its own wire. Messages between hosts also share their hosts' ports.
+    DEVICE_PORTS = auto()
+    MESH_WIRE = auto()
+    NETWORK = auto()
+
+
+class Port(NamedTuple):
+    """A device's or a host's way in or out, or the wire of one pair on a mesh fabric.
+
+    A host's port pays its latency once in a round, and the others once for each message.
     """
 
-    def __init__(self, cluster: Cluster, group: Group, sharers: Counter[str]) -> None:
-        """`sharers` counts, by host, the groups that split its port evenly among them."""
-        self._cluster, self.group = cluster, group
-        self._devices = [cluster.devices[index] for index in group]
-        numbers: dict[str, int] = {}
-        self.hosts: Hosts = tuple(numbers.setdefault(d.host, len(numbers)) for d in self._devices)
-        self._sharers = tuple(max(1, sharers[host]) for host in numbers)
+    name: tuple[object, ...]
+    is_host: bool = False
 
-    @classmethod
-    def side_by_side(cls, cluster: Cluster, groups: Sequence[Group]) -> list["Network"]:
-        """The networks of groups that communicate at the same time."""
-        spans = [{cluster.devices[index].host for index in group} for group in groups]
-        sharers = Counter(host for span in spans if len(span) > 1 for host in span)
-        return [cls(cluster, group, sharers) for group in groups]
 
-    @cached_property
-    def signature(self) -> Hashable:
-        """Equal for two networks of a cluster only if they price everything alike."""
-        ports = tuple(self._cluster.port_classes[index] for index in self.group)
-        return self.hosts, self._sharers, self.group if self._cluster.links else ports
+class Topology:
+    """The connections of a cluster. Devices are addressed by their position in it."""
 
-    def time(self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike) -> float:
-        """Predicted seconds until the last of these transfers ends."""
-        waiting, sending = self.loads(sources, targets, sizes)
-        return float((waiting + sending).max(initial=0))
+    def __init__(
+        self, devices: Sequence[Device], network: Link, links: Mapping[tuple[str, str], Link]
+    ) -> None:
+        """`links` replace what the ports would give, by pair of device names."""
+        self.network = network
+        self.has_explicit_links = bool(links)
+        self._devices = devices
+        self._links = links
+        self._found_links: dict[tuple[int, int], Link] = {}
+        self._found_ports: dict[tuple[int, int], tuple[Port, ...]] = {}
 
-    def loads(
-        self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike
-    ) -> tuple[Floats, Floats]:
-        """The seconds that each port or wire spends on latency, and on bytes."""
-        source, target, size = self._messages(sources, targets, sizes)
-        bandwidth, latency, on_mesh, on_network = self._links(source, target)
-        sending = size / bandwidth
-        waits, sends = [latency[on_mesh]], [sending[on_mesh]]
-        for end in (source, target):
-            waits.append(_totals(end[~on_mesh], latency[~on_mesh]))
-            sends.append(_totals(end[~on_mesh], sending[~on_mesh]))
-            if on_network.any():
-                hosts = np.take(self.hosts, end[on_network])
-                waits.append(np.full(len(self._sharers), self._cluster.network.latency))
-                sends.append(
-                    _totals(hosts, sending[on_network], len(self._sharers)) * self._sharers
-                )
-        return np.concatenate(waits), np.concatenate(sends)
+    def link(self, source: int, target: int) -> Link:
+        """The connection that carries data from one device to another."""
+        if (source, target) not in self._found_links:
+            self._found_links[source, target] = self._find_link(source, target)
+        return self._found_links[source, target]
 
-    def _messages(
-        self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike
-    ) -> tuple[Indices, Indices, Floats]:
-        """All that one device sends to another is one message. Local copies are free."""
-        pairs = np.asarray(sources, np.int64) * len(self.group) + np.asarray(targets, np.int64)
-        pairs, message = np.unique(pairs, return_inverse=True)
-        size = _totals(message, sizes)
-        source, target = np.divmod(pairs, len(self.group))
-        remote = source != target
-        return source[remote], target[remote], size[remote]
-
-    def _links(
-        self, source: Indices, target: Indices
-    ) -> tuple[Floats, Floats, NDArray[np.bool_], NDArray[np.bool_]]:
-        """Bandwidth, latency, and whether a mesh or the network carries each message."""
-        # Devices with equal ports on one host have equal links, so one pair stands for many.
-        alike = self._alike
-        _, examples, kinds = np.unique(
-            alike[source] * len(alike) + alike[target], return_index=True, return_inverse=True
-        )
-        pairs = zip(source[examples].tolist(), target[examples].tolist(), strict=True)
-        table = np.array([self._link(*pair) for pair in pairs]).reshape(-1, 4)[kinds]
-        return table[:, 0], table[:, 1], table[:, 2] > 0, table[:, 3] > 0
-
-    def _link(self, source: int, target: int) -> tuple[float, float, bool, bool]:
+    def carrier(self, source: int, target: int) -> Carrier:
+        """How a message from one device to another competes with other messages."""
         sender, receiver = self._devices[source], self._devices[target]
-        link = self._cluster.link(self.group[source], self.group[target])
-        by_ports = (sender.name, receiver.name) not in self._cluster.links
-        is_local = sender.host == receiver.host
-        on_mesh = by_ports and is_local and sender.mesh and receiver.mesh
-        return link.bandwidth, link.latency, on_mesh, by_ports and not is_local
+        if (sender.name, receiver.name) in self._links:
+            return Carrier.DEVICE_PORTS
+        if sender.host != receiver.host:
+            return Carrier.NETWORK
+        return Carrier.MESH_WIRE if sender.mesh and receiver.mesh else Carrier.DEVICE_PORTS
+
+    def ports(self, source: int, target: int) -> tuple[Port, ...]:
+        """The ports that a message from one device to another keeps busy."""
+        if (source, target) not in self._found_ports:
+            self._found_ports[source, target] = self._find_ports(source, target)
+        return self._found_ports[source, target]
 
     @cached_property
-    def _alike(self) -> Indices:
-        """For each position, the first one whose device is connected in the same way."""
-        if self._cluster.links:
-            return np.arange(len(self.group))
-        first: dict[tuple[int, int], int] = {}
-        ports = (self._cluster.port_classes[index] for index in self.group)
-        keys = zip(self.hosts, ports, strict=True)
-        return np.array([first.setdefault(key, position) for position, key in enumerate(keys)])
+    def hosts(self) -> Ints:
+        """Each device's host, numbered from 0 in the order of the devices."""
+        return np.array(numbered(device.host for device in self._devices))
+
+    @cached_property
+    def port_classes(self) -> tuple[int, ...]:
+        """A number for each device, which those with equal ports share."""
+        return numbered((device.bus, device.fabric, device.mesh) for device in self._devices)
+
+    @cached_property
+    def latencies(self) -> Floats:
+        """Seconds, by source and target."""
+        return np.array([[link.latency for link in row] for row in self._all_links], np.float64)
+
+    @cached_property
+    def bandwidths(self) -> Floats:
+        """Bytes per second, by source and target. From a device to itself it is infinite."""
+        return np.array([[link.bandwidth for link in row] for row in self._all_links], np.float64)
+
+    @cached_property
+    def distinct_links(self) -> set[Link]:
+        """Every link that some pair of devices has."""
+        return {link for row in self._all_links for link in row}
+
+    @cached_property
+    def fastest_inlet(self) -> Link:
+        """A link that is at least as fast as all the ways into one device together."""
+        links = {port for device in self._devices for port in (device.bus, device.fabric) if port}
+        links.update(self._links.values())
+        if self.hosts.any():
+            links.add(self.network)
+        has_separate_wires = any(device.mesh for device in self._devices)
+        bandwidth = math.inf if has_separate_wires else max(link.bandwidth for link in links)
+        return Link(bandwidth, min(link.latency for link in links))
+
+    def are_alike(self, devices: Iterable[int]) -> bool:
+        """Whether these devices are of one kind, and any two are connected as any other two."""
+        traits = {(self.hosts[i], self._devices[i].kind, self.port_classes[i]) for i in devices}
+        return len(traits) == 1 and not self.has_explicit_links
+
+    @cached_property
+    def _all_links(self) -> list[list[Link]]:
+        devices = range(len(self._devices))
+        return [[self.link(source, target) for target in devices] for source in devices]
+
+    def _find_link(self, source: int, target: int) -> Link:
+        sender, receiver = self._devices[source], self._devices[target]
+        if source == target:
+            return Link()
+        if link := self._links.get((sender.name, receiver.name)):
+            return link
+        if sender.host != receiver.host:
+            return self.network
+        if sender.fabric and receiver.fabric:
+            return sender.fabric.joined(receiver.fabric)
+        return sender.bus.joined(receiver.bus)
+
+    def _find_ports(self, source: int, target: int) -> tuple[Port, ...]:
+        carrier = self.carrier(source, target)
+        if carrier is Carrier.MESH_WIRE:
+            return (Port(("wire", source, target)),)
+        ports = Port(("out", source)), Port(("in", target))
+        if carrier is Carrier.DEVICE_PORTS:
+            return ports
+        leaving = Port(("out", self._devices[source].host), is_host=True)
+        entering = Port(("in", self._devices[target].host), is_host=True)
+        return (*ports, leaving, entering)
 
 
-def _totals(bins: Indices, amounts: ArrayLike, length: int = 0) -> Floats:
-    return np.asarray(np.bincount(bins, amounts, length), np.float64)
+def numbered(keys: Iterable[object]) -> tuple[int, ...]:
+    """A number for each key, counted from 0 in order of first appearance. Equal keys share it."""
+    numbers: dict[object, int] = {}
+    return tuple(numbers.setdefault(key, len(numbers)) for key in keys)

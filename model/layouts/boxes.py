@@ -10,14 +10,17 @@ Box = tuple[tuple[int, int], ...]
 
 
 def whole(shape: Shape) -> Box:
+    """The box that covers an array of this shape."""
     return tuple((0, size) for size in shape)
 
 
 def extent(box: Box) -> Shape:
+    """The shape of the data in a box."""
     return tuple(stop - start for start, stop in box)
 
 
 def volume(box: Box) -> int:
+    """The number of elements in a box."""
     return math.prod(stop - start for start, stop in box)
 
 

@@ -9,8 +9,8 @@ from operator import index
 from types import MappingProxyType
 
 import numpy as np
-from numpy.typing import NDArray
 
+from shardplan.model.arrays import Ints
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.layouts.boxes import Box, Shape
 
@@ -19,7 +19,6 @@ MAX_AXES = 32
 
 Axes = tuple[str, ...]
 AxesLike = str | Sequence[str] | None
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, init=False)

@@ -5,8 +5,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.layouts.boxes import Box, Shape, halves, volume, whole
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.layout import Layout
 
 
 def tile_numbers(layout: Layout, num_devices: int) -> Ints:
@@ -31,11 +32,13 @@ def holdings(layout: Layout, shape: Shape, num_devices: int) -> Ints:
 
 
 def volumes(spans: Ints) -> Ints:
+    """The number of elements in each box of an array of boxes."""
     sizes: Ints = (spans[..., 1] - spans[..., 0]).prod(axis=-1)
     return sizes
 
 
 def common_volumes(first: Ints, second: Ints) -> Ints:
+    """The number of elements that each pair of boxes shares."""
     widths = np.minimum(first[..., 1], second[..., 1]) - np.maximum(first[..., 0], second[..., 0])
     sizes: Ints = np.maximum(widths, 0).prod(axis=-1)
     return sizes

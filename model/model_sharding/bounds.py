@@ -4,11 +4,12 @@ import math
 
 from shardplan.model.errors import some_of
 from shardplan.model.model_sharding.options import Options
-from shardplan.model.model_sharding.problem import ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingProblem
 from shardplan.model.units import format_bytes
 
 
-def lower_bound(problem: ModelProblem) -> float:
+def lower_bound(problem: ModelShardingProblem) -> float:
+    """Seconds that no plan on any of the meshes can beat."""
     return min(map(least_seconds, problem.options.values()))
 
 
@@ -22,7 +23,7 @@ def least_seconds(options: Options) -> float:
     return math.fsum(quickest[twin] for twin in twins)
 
 
-def obstacle(problem: ModelProblem) -> str | None:
+def obstacle(problem: ModelShardingProblem) -> str | None:
     """A reason why no plan exists, if a device or the weights alone give one."""
     op_types = {op_type for task in problem.flow.tasks for op_type in task.operator.op_types}
     for device in problem.cluster.devices:

@@ -3,11 +3,15 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 from shardplan.model.model_sharding.rules import RULES, Rule, Site, rule_name
 from shardplan.model.model_sharding.strategies import Task
 from shardplan.model.operators.graph import VIEW_OPERATORS, Graph, Operator, Value
+from shardplan.model.operators.timing import MeasuredTimes, Measurement
+from shardplan.model.operators.work_rules import operator_work
 
 MAX_RANK = 12
 """An operator on a tensor with more dims runs replicated."""
@@ -17,7 +21,7 @@ GATHER, COMPUTE, CONVERT = range(STEPS_PER_TASK)
 """Each task takes three steps: its weights are gathered, it runs, and its outputs are converted."""
 
 
-class Port(NamedTuple):
+class Slot(NamedTuple):
     """A task, and a position among its operands or results."""
 
     task: int
@@ -25,7 +29,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tensor:
+class LiveTensor:
     """An activation, an input of the model, or one view of a stored weight.
 
     Attributes
@@ -39,8 +43,8 @@ class Tensor:
     """
 
     value: Value
-    writer: Port | None
-    readers: tuple[Port, ...]
+    writer: Slot | None
+    readers: tuple[Slot, ...]
     converted: int
     freed: int
     views: tuple[Task, ...] = ()
@@ -57,18 +61,26 @@ class Dataflow:
         Scalars, known integers and packed weights. Each device has them whole.
     weights
         For each stored weight, the views of it that are read.
+    measured
+        What a profile of the unsplit model recorded.
     """
 
-    def __init__(self, graph: Graph, rules: Mapping[str, Rule] | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        rules: Mapping[str, Rule] | None = None,
+        measured: MeasuredTimes | None = None,
+    ) -> None:
         self.graph = graph
+        self.measured = measured or {}
         self._views = {op.outputs[0]: op for op in graph.operators if op.folded and op.inputs}
         self.added_rules = tuple(rules or ())
         rules = {**RULES, **(rules or {})}
         self.tasks = [self._task(operator, rules) for operator in self._needed_operators()]
         self.constants: dict[str, Value] = {}
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, LiveTensor] = {}
         self._find_tensors()
-        self.weights: dict[str, list[Tensor]] = {}
+        self.weights: dict[str, list[LiveTensor]] = {}
         for tensor in self.tensors.values():
             if tensor.value.storage:
                 self.weights.setdefault(tensor.value.storage, []).append(tensor)
@@ -76,12 +88,30 @@ class Dataflow:
         firsts: dict[Hashable, int] = {}
         self.twins = [firsts.setdefault(_likeness(task), i) for i, task in enumerate(self.tasks)]
 
+    @cached_property
+    def measurements(self) -> dict[int, dict[str, Measurement]]:
+        """By first twin and device kind, the mean of what was measured for those twins.
+
+        Twins do the same work, so they differ by noise alone. Left apart, they would make every
+        layer a problem of its own.
+        """
+        samples: dict[tuple[int, str], list[float]] = defaultdict(list)
+        for kind, times in self.measured.items():
+            for twin, task in zip(self.twins, self.tasks, strict=True):
+                if task.operator.name in times:
+                    samples[twin, kind].append(times[task.operator.name])
+        means: dict[int, dict[str, Measurement]] = defaultdict(dict)
+        for (twin, kind), seconds in samples.items():
+            work = operator_work(self.tasks[twin].operator, self.graph.values)
+            means[twin][kind] = Measurement(fmean(seconds), work)
+        return dict(means)
+
     @property
     def num_steps(self) -> int:
         return STEPS_PER_TASK * max(1, len(self.tasks))
 
     @property
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[LiveTensor]:
         return [self.tensors[name] for name in self.graph.inputs if name in self.tensors]
 
     @property
@@ -116,12 +146,12 @@ class Dataflow:
         return needed[::-1]
 
     def _find_tensors(self) -> None:
-        writers: dict[str, Port] = {}
-        readers: dict[str, list[Port]] = defaultdict(list)
+        writers: dict[str, Slot] = {}
+        readers: dict[str, list[Slot]] = defaultdict(list)
         for index, task in enumerate(self.tasks):
-            writers |= {value.name: Port(index, at) for at, value in enumerate(task.results)}
+            writers |= {value.name: Slot(index, at) for at, value in enumerate(task.results)}
             for position, value in enumerate(task.operands):
-                readers[value.name].append(Port(index, position))
+                readers[value.name].append(Slot(index, position))
         for name in filter(None, dict.fromkeys([*writers, *readers, *self.graph.outputs])):
             value = self.graph.values[name]
             if name not in writers and self._is_constant(value, readers[name]):
@@ -129,7 +159,7 @@ class Dataflow:
             else:
                 self.tensors[name] = self._tensor(value, writers.get(name), tuple(readers[name]))
 
-    def _is_constant(self, value: Value, readers: list[Port]) -> bool:
+    def _is_constant(self, value: Value, readers: list[Slot]) -> bool:
         if not value.storage:
             return self._is_known(value.name)
         is_captured = any(at >= len(self.tasks[task].operator.inputs) for task, at in readers)
@@ -137,7 +167,7 @@ class Dataflow:
         is_whole = value.bits < 8 or not value.divisible
         return is_small or is_whole or is_captured or value.name in self.graph.outputs
 
-    def _tensor(self, value: Value, writer: Port | None, readers: tuple[Port, ...]) -> Tensor:
+    def _tensor(self, value: Value, writer: Slot | None, readers: tuple[Slot, ...]) -> LiveTensor:
         if value.storage:
             converted = step(readers[0].task, GATHER)
         else:
@@ -145,7 +175,7 @@ class Dataflow:
         last = step(readers[-1].task, COMPUTE) if readers else converted
         freed = self.num_steps if value.name in self.graph.outputs else last + 1
         views = self.views(value.name) if value.storage else ()
-        return Tensor(value, writer, readers, converted, freed, views)
+        return LiveTensor(value, writer, readers, converted, freed, views)
 
     def _let_sums_reach_adds(self) -> None:
         """Lets a partial sum stay pending on its way to an Add, which can then be fused."""
@@ -155,8 +185,8 @@ class Dataflow:
                     reader = self.tasks[index]
                     self.tasks[index] = replace(reader, pending=(*reader.pending, position))
 
-    def _path_to_add(self, value: Value) -> Iterator[Port]:
-        path: list[Port] = []
+    def _path_to_add(self, value: Value) -> Iterator[Slot]:
+        path: list[Slot] = []
         while len(readers := self.tensors[value.name].readers) == 1:
             reader = self.tasks[readers[0].task]
             name = rule_name(reader.operator)
@@ -171,6 +201,7 @@ class Dataflow:
 
 
 def step(task: int, phase: int) -> int:
+    """The position in the memory timeline of a task's `GATHER`, `COMPUTE` or `CONVERT`."""
     return STEPS_PER_TASK * task + phase
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from shardplan.model.communication.collectives import Algorithm, Collective
 from shardplan.model.layouts.layout import Layout
-from shardplan.model.model_sharding.dataflow import COMPUTE, STEPS_PER_TASK, Tensor, step
+from shardplan.model.model_sharding.dataflow import COMPUTE, STEPS_PER_TASK, LiveTensor, step
 from shardplan.model.model_sharding.options import Options
-from shardplan.model.model_sharding.problem import Forecast, ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import Forecast, ModelShardingPlan, ModelShardingProblem
 from shardplan.model.model_sharding.tiling import PARTIAL, serves
 from shardplan.model.operators.graph import Value
 from shardplan.model.reshard.steps import Step, block_shape, traffic, with_inputs
@@ -27,7 +27,8 @@ class Move(NamedTuple):
     is_fused: bool
 
 
-def evaluate(problem: ModelProblem, plan: ModelPlan) -> Evaluation:
+def evaluate(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Evaluation:
+    """The plan's predicted seconds, each device's peak bytes, and the rules that it breaks."""
     if fault := next(_faults(problem, plan), None):
         return Evaluation(math.inf, (fault,))
     if problem.priced and problem.priced.plan == plan:
@@ -43,7 +44,7 @@ def evaluate(problem: ModelProblem, plan: ModelPlan) -> Evaluation:
     return Evaluation(seconds, tuple(violations), memory)
 
 
-def forecast(problem: ModelProblem, plan: ModelPlan) -> Forecast:
+def forecast(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Forecast:
     """What the plan asks of each device: as its file recorded it, or else by the cost model."""
     if problem.priced and problem.priced.forecast and problem.priced.plan == plan:
         return problem.priced.forecast
@@ -77,32 +78,32 @@ def forecast(problem: ModelProblem, plan: ModelPlan) -> Forecast:
     return Forecast(compute, communication, stored, stored + np.cumsum(changes[:-1]))
 
 
-def moves(problem: ModelProblem, plan: ModelPlan) -> Iterator[Move]:
+def moves(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Iterator[Move]:
     """Every step of the plan's conversions, and then its fused all-reduces."""
     flow, options = problem.flow, problem.options[plan.mesh]
     for name, conversion in plan.conversions.items():
         value, source = flow.tensors[name].value, plan.source(flow.tensors[name], options)
-        for before, own in with_inputs(options.layout(source, value), conversion.steps):
-            yield Move(value, before, own, is_fused=False)
+        for before, reshard_step in with_inputs(options.layout(source, value), conversion.steps):
+            yield Move(value, before, reshard_step, is_fused=False)
     for index, fusion in plan.fusions.items():
         value, strategy = flow.tasks[index].output, plan.strategies[index]
         partial = strategy.inputs[strategy.fused_input or 0]
         yield Move(value, options.layout(partial, value), fusion, is_fused=True)
 
 
-def bytes_sent(problem: ModelProblem, plan: ModelPlan) -> int:
+def bytes_sent(problem: ModelShardingProblem, plan: ModelShardingPlan) -> int:
     """The bytes that all devices together send under the plan's algorithms."""
     costs, total = problem.options[plan.mesh].costs, 0
-    for value, before, own, _ in moves(problem, plan):
-        if own.kind.in_groups:
-            block = math.prod(block_shape(value.shape, before, own.layout))
-            elements = traffic(own.kind, block, len(own.groups[0])).buffer
-            kind, algorithm = Collective(own.kind), Algorithm(own.algorithm or "")
-            total += costs.traffic(kind, own.groups, elements, value.bits // 8, algorithm).total()
+    for value, before, taken, _ in moves(problem, plan):
+        if taken.kind.in_groups:
+            block = math.prod(block_shape(value.shape, before, taken.layout))
+            elements = traffic(taken.kind, block, len(taken.groups[0])).buffer
+            kind, algorithm = Collective(taken.kind), Algorithm(taken.algorithm or "")
+            total += costs.traffic(kind, taken.groups, elements, value.bits // 8, algorithm).total()
     return total
 
 
-def _faults(problem: ModelProblem, plan: ModelPlan) -> Iterator[str]:
+def _faults(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Iterator[str]:
     """Why the plan does not compute the model. Each check relies on those before it."""
     flow = problem.flow
     if plan.mesh not in problem.meshes:
@@ -123,7 +124,7 @@ def _faults(problem: ModelProblem, plan: ModelPlan) -> Iterator[str]:
             yield f"{name!r} {fault}"
 
 
-def _tensor_fault(options: Options, plan: ModelPlan, tensor: Tensor) -> str | None:
+def _tensor_fault(options: Options, plan: ModelShardingPlan, tensor: LiveTensor) -> str | None:
     value, held = tensor.value, plan.held(tensor, options)
     if conversion := plan.conversions.get(value.name):
         if tensor.converted < 0:

@@ -8,12 +8,15 @@ from typing import NamedTuple
 from shardplan.model.communication.collectives import Collective
 from shardplan.model.communication.cost import CostModel
 from shardplan.model.layouts.boxes import extent
+from shardplan.model.layouts.equivalence import equivalent
 from shardplan.model.layouts.layout import Layout, Mesh
-from shardplan.model.model_sharding.dataflow import Dataflow, Tensor
-from shardplan.model.model_sharding.rewrite import Piece
+from shardplan.model.model_sharding.dataflow import Dataflow, LiveTensor
+from shardplan.model.model_sharding.rewrite import LocalOperator
 from shardplan.model.model_sharding.strategies import Strategy, Task, strategies
 from shardplan.model.model_sharding.tiling import Tiling, tile_bytes, tile_of, tilings, to_layout
 from shardplan.model.operators.graph import Value
+from shardplan.model.operators.timing import operator_seconds
+from shardplan.model.operators.work import Work
 from shardplan.model.reshard import rules as step_rules
 from shardplan.model.reshard.costs import step_cost
 from shardplan.model.reshard.steps import Step, StepKind, Steps, as_groups, with_inputs
@@ -31,11 +34,16 @@ class Options:
 
     def __init__(self, flow: Dataflow, mesh: Mesh, costs: CostModel) -> None:
         self.flow, self.mesh, self.costs = flow, mesh, costs
-        rates = {
-            (repr(device.flops), device.memory_bandwidth, device.launch_latency): device
+        distinct = {
+            (
+                device.kind,
+                repr(device.flops),
+                device.memory_bandwidth,
+                device.launch_latency,
+            ): device
             for device in costs.cluster.devices
         }
-        self._distinct_devices = list(rates.values())
+        self._distinct_devices = list(distinct.values())
         self._strategies, self._demand = cache(self._find_strategies), cache(self._find_demand)
         self._price, self._fault = cache(self._find_price), cache(self._find_fault)
         self._tilings = cache(lambda value: tuple(tilings(value, mesh)))
@@ -71,19 +79,19 @@ class Options:
 
     def describe(self, task: int, strategy: Strategy) -> str:
         """A strategy as text, such as `(-, x) (x, -) -> (-, -) sum x`."""
-        own = self.flow.tasks[task]
-        sides = (strategy.inputs, own.operands), (strategy.outputs, own.results)
+        described = self.flow.tasks[task]
+        sides = (strategy.inputs, described.operands), (strategy.outputs, described.results)
         return " -> ".join(" ".join(map(str, map(self.layout, *side))) for side in sides)
 
     def source(
-        self, tensor: Tensor, chosen: Sequence[Strategy], origins: Mapping[str, Tiling]
+        self, tensor: LiveTensor, chosen: Sequence[Strategy], origins: Mapping[str, Tiling]
     ) -> Tiling:
         """The tiling in which a tensor comes into being."""
         if tensor.writer:
             return chosen[tensor.writer.task].outputs[tensor.writer.position]
         return self.viewed(tensor, origins[tensor.value.storage or tensor.value.name])
 
-    def viewed(self, tensor: Tensor, stored: Tiling) -> Tiling:
+    def viewed(self, tensor: LiveTensor, stored: Tiling) -> Tiling:
         """The tiling of a view of a weight, which follows from how the weight is stored."""
         for view in tensor.views:
             stored = self.through(view)[stored]
@@ -139,16 +147,23 @@ class Options:
         return strategies(self.flow.tasks[twin], self.mesh)
 
     def _find_demand(self, twin: int, strategy: Strategy) -> Demand:
-        task, devices = self.flow.tasks[twin], self._distinct_devices
+        task = self.flow.tasks[twin]
         outputs = zip(strategy.outputs, task.results, strict=True)
         written = sum(self.size(tiling, value) for tiling, value in outputs if value.name)
         if (at := strategy.fused_input) is None:
-            piece = Piece(task, strategy, self.mesh, self.mesh.devices[0])
-            return Demand(max(map(piece.time, devices)), written + piece.scratch)
+            local = LocalOperator(task, strategy, self.mesh, self.mesh.devices[0])
+            return Demand(self._slowest_seconds(twin, local.works), written + local.scratch)
         # Only the bias is read. The all-reduce cannot broadcast it, so a small one is expanded.
         bias = tile_of(task.operands[1 - at], strategy.inputs[1 - at], self.mesh)
-        seconds = max(device.compute_time(0, bias.num_bytes, bias.dtype) for device in devices)
+        seconds = self._slowest_seconds(twin, [Work(0, bias.num_bytes, bias.dtype)])
         return Demand(seconds, written if bias.num_bytes == written else 2 * written)
+
+    def _slowest_seconds(self, twin: int, works: Sequence[Work]) -> float:
+        measured = self.flow.measurements.get(twin, {})
+        return max(
+            sum(operator_seconds(work, device, measured.get(device.kind)) for work in works)
+            for device in self._distinct_devices
+        )
 
     def _find_origins(self, name: str) -> tuple[Tiling, ...]:
         """The tilings for an input or a stored weight, which must survive each view of it."""
@@ -176,7 +191,7 @@ class Options:
                 return f"its {step.kind} is not a slice or a collective between equal tiles"
             if fault := step_rules.fault(value.shape, before, step):
                 return f"its {step.kind} fails: {fault}"
-        if not step_rules.equivalent(value.shape, steps[-1].layout, self.layout(target, value)):
+        if not equivalent(value.shape, steps[-1].layout, self.layout(target, value)):
             return f"its steps end in {steps[-1].layout}, not in {self.layout(target, value)}"
         return None
 

@@ -6,23 +6,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from shardplan.model.arrays import Ints
 from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.layouts.layout import Mesh
-from shardplan.model.model_sharding.dataflow import Dataflow, Tensor
+from shardplan.model.model_sharding.dataflow import Dataflow, LiveTensor
 from shardplan.model.model_sharding.options import Options
 from shardplan.model.model_sharding.strategies import Strategy
 from shardplan.model.model_sharding.tiling import Tiling
 from shardplan.model.reshard.steps import Step, Steps
-from shardplan.model.sharding.ragged import Ints
 
 MAX_MESH_DEVICES = 1024
 AXES = ("x", "y")
 
 
 @dataclass(frozen=True, eq=False)
-class ModelProblem:
+class ModelShardingProblem:
     """A model, the devices that share it, and the meshes that they may form.
 
     Attributes
@@ -59,7 +59,7 @@ class Conversion(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ModelPlan:
+class ModelShardingPlan:
     """Everything that is decided, so that checking and running never choose again.
 
     Attributes
@@ -80,11 +80,11 @@ class ModelPlan:
     conversions: Mapping[str, Conversion]
     fusions: Mapping[int, Step]
 
-    def source(self, tensor: Tensor, options: Options) -> Tiling:
+    def source(self, tensor: LiveTensor, options: Options) -> Tiling:
         """A tensor's tiling before its conversion."""
         return options.source(tensor, self.strategies, self.origins)
 
-    def held(self, tensor: Tensor, options: Options) -> Tiling:
+    def held(self, tensor: LiveTensor, options: Options) -> Tiling:
         """A tensor's tiling while it is read."""
         conversion = self.conversions.get(tensor.value.name)
         return conversion.target if conversion else self.source(tensor, options)
@@ -117,7 +117,7 @@ class Forecast:
 class Priced(NamedTuple):
     """A stored plan with its seconds, its peak bytes, and their details if the file has them."""
 
-    plan: ModelPlan
+    plan: ModelShardingPlan
     seconds: float
     peak: int
     forecast: Forecast | None = None
@@ -136,6 +136,7 @@ def mesh_devices(cluster: Cluster) -> Cluster:
 
 
 def mesh_of(sizes: Sequence[int], num_devices: int) -> Mesh:
+    """The mesh of these sizes over all devices, without the axes of size 1."""
     if not 1 <= len(sizes) <= len(AXES):
         raise InputError(f"a mesh for a model has one or two axes, not {len(sizes)}")
     needed = [size for size in sizes if size != 1] or [1]

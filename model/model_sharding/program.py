@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from shardplan.model.layouts import boxes
 from shardplan.model.layouts.layout import Layout
-from shardplan.model.model_sharding.dataflow import COMPUTE, CONVERT, GATHER, Tensor, step
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
-from shardplan.model.model_sharding.rewrite import Piece
+from shardplan.model.model_sharding.dataflow import COMPUTE, CONVERT, GATHER, LiveTensor, step
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
+from shardplan.model.model_sharding.rewrite import LocalOperator
 from shardplan.model.model_sharding.strategies import Strategy, Task
 from shardplan.model.model_sharding.tiling import Tiling, replicated, tile_of, to_layout
 from shardplan.model.operators.graph import Operator, Value
@@ -54,7 +54,7 @@ class Rearrange(NamedTuple):
         return array.transpose(self.order) if self.order else array.reshape(self.result.shape)
 
 
-class Exchange(NamedTuple):
+class Communication(NamedTuple):
     """A reshard step on the tiles of `whole`, which lie in the layout `before`.
 
     With `consumes`, the source is freed on the way.
@@ -70,7 +70,9 @@ class Exchange(NamedTuple):
 
     def as_cut(self, device: int) -> Cut:
         """What a slice step amounts to on one device."""
-        old, new = (own.tiles(self.whole.shape)[device] for own in (self.before, self.step.layout))
+        old, new = (
+            layout.tiles(self.whole.shape)[device] for layout in (self.before, self.step.layout)
+        )
         return Cut(self.source, self.result, _within(new, old))
 
 
@@ -78,7 +80,7 @@ class Free(NamedTuple):
     names: tuple[str, ...]
 
 
-Instruction = Compute | Cut | Rearrange | Exchange | Free
+Instruction = Compute | Cut | Rearrange | Communication | Free
 
 
 class Share(NamedTuple):
@@ -98,7 +100,7 @@ class Program:
         Its tiles of the weights, and the constants.
     """
 
-    def __init__(self, problem: ModelProblem, plan: ModelPlan, device: int) -> None:
+    def __init__(self, problem: ModelShardingProblem, plan: ModelShardingPlan, device: int) -> None:
         flow = problem.flow
         self._plan, self.device, self._options = plan, device, problem.options[plan.mesh]
         values, whole = flow.graph.values, replicated(plan.mesh)
@@ -138,13 +140,15 @@ class Program:
             partial, bias = (self._tile(task.operands[i], strategy.inputs[i]) for i in (at, 1 - at))
             result = self._tile(task.output, strategy.outputs[0])
             before = self._layout(task.output, strategy.inputs[at])
-            yield Exchange(partial, result, task.output, before, self._plan.fusions[index], bias)
+            yield Communication(
+                partial, result, task.output, before, self._plan.fusions[index], bias
+            )
             return
-        piece = Piece(task, strategy, self._plan.mesh, self.device)
-        for operator in piece.operators:
-            own = tuple(value for value in piece.constants if value.name in operator.inputs)
-            yield Compute(operator, piece.values, own)
-        yield self._free([operator.outputs[0] for operator in piece.operators[:-1]])
+        local = LocalOperator(task, strategy, self._plan.mesh, self.device)
+        for operator in local.operators:
+            constants = tuple(value for value in local.constants if value.name in operator.inputs)
+            yield Compute(operator, local.values, constants)
+        yield self._free([operator.outputs[0] for operator in local.operators[:-1]])
 
     def _read(self, value: Value, tiling: Tiling) -> Iterator[Cut]:
         held, read = self._share(value, self._held[value.name]), self._share(value, tiling)
@@ -153,7 +157,7 @@ class Program:
             made.append(name)
             yield Cut(held.tile, read.tile, _within(read.box, held.box))
 
-    def _view(self, tensor: Tensor) -> Iterator[Rearrange]:
+    def _view(self, tensor: LiveTensor) -> Iterator[Rearrange]:
         """Makes the views that lead from a stored weight to this tensor. They take no memory."""
         if not tensor.value.storage:
             return
@@ -166,7 +170,7 @@ class Program:
                 self._permanent.add(result.name)
                 yield Rearrange.of(view, source, result)
 
-    def _convert(self, tensor: Tensor) -> Iterator[Instruction]:
+    def _convert(self, tensor: LiveTensor) -> Iterator[Instruction]:
         value = tensor.value
         if not (conversion := self._plan.conversions.get(value.name)):
             return
@@ -177,7 +181,7 @@ class Program:
             if number < len(conversion.steps):
                 shape = move.layout.tile_shape(value.shape)
                 result = replace(value, name=f"{source.name}'", shape=shape)
-            yield Exchange(
+            yield Communication(
                 source, result, value, before, move, None, source.name not in self._permanent
             )
             source, before = result, move.layout

@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardplan.model.hardware.cluster import Device
 from shardplan.model.layouts.boxes import Shape
 from shardplan.model.layouts.layout import Mesh
 from shardplan.model.model_sharding.rules import rule_name
 from shardplan.model.model_sharding.strategies import Strategy, Task
 from shardplan.model.model_sharding.tiling import PARTIAL, Tiling, count, tile_of, to_layout
 from shardplan.model.operators.graph import Operator, Value
+from shardplan.model.operators.work import Work
 from shardplan.model.operators.work_rules import operator_work
 
 
-class Piece:
+class LocalOperator:
     """One device's share of an operator: a few operators on tiles.
 
     Most operators run unchanged. The last of `operators` writes the outputs.
 
     Attributes
     ----------
-    own
+    on_tiles
         The original operator, reading and writing tiles.
     constants
         Small tensors that the rewritten operators need.
@@ -35,7 +35,7 @@ class Piece:
         self.operators: list[Operator] = []
         reads = [*map(self._tile, task.operands, strategy.inputs)]
         num_inputs = len(task.operator.inputs)
-        self.own = replace(
+        self.on_tiles = replace(
             task.operator,
             inputs=tuple(reads[:num_inputs]),
             outputs=tuple(map(self._tile, task.results, strategy.outputs)),
@@ -45,12 +45,12 @@ class Piece:
         self.num_addends = count(strategy.outputs[0], PARTIAL, mesh)
         is_split = any(dim >= 0 for tiling in strategy.inputs + strategy.outputs for dim in tiling)
         rewrite = _REWRITES.get(rule_name(task.operator)) if is_split else None
-        last = rewrite(self) if rewrite else self.own
+        last = rewrite(self) if rewrite else self.on_tiles
         self.operators.append(last)
 
     @property
     def output(self) -> Value:
-        return self.values[self.own.outputs[0]]
+        return self.values[self.on_tiles.outputs[0]]
 
     @property
     def scratch(self) -> int:
@@ -58,8 +58,10 @@ class Piece:
         inner = sum(self.values[step.outputs[0]].num_bytes for step in self.operators[:-1])
         return inner + operator_work(self.operators[-1], self.values).scratch
 
-    def time(self, device: Device) -> float:
-        return sum(operator_work(step, self.values).time(device) for step in self.operators)
+    @property
+    def works(self) -> list[Work]:
+        """What each of its operators asks of the device."""
+        return [operator_work(step, self.values) for step in self.operators]
 
     def scalar(self, number: int, like: Value) -> str:
         """Adds a constant with the dtype of `like`, and names it."""
@@ -77,7 +79,7 @@ class Piece:
 
     def step(self, op_type: str, *inputs: str) -> Operator:
         """A new, unnamed operator that writes the output."""
-        return Operator("", op_type, inputs, self.own.outputs)
+        return Operator("", op_type, inputs, self.on_tiles.outputs)
 
     def _constant(self, value: Value) -> str:
         self.constants.append(self.values[self._declare(value)])
@@ -94,65 +96,69 @@ class Piece:
         return tile.name
 
 
-def _to_tile_shape(op_type: str) -> Callable[[Piece], Operator]:
-    def rewrite(piece: Piece) -> Operator:
-        return piece.step(op_type, piece.own.inputs[0], piece.sizes(piece.output.shape))
+def _to_tile_shape(op_type: str) -> Callable[[LocalOperator], Operator]:
+    def rewrite(local: LocalOperator) -> Operator:
+        return local.step(op_type, local.on_tiles.inputs[0], local.sizes(local.output.shape))
 
     return rewrite
 
 
-def _gemm(piece: Piece) -> Operator:
+def _gemm(local: LocalOperator) -> Operator:
     """Only the first addend of a partial sum includes the bias. Old opsets insist on having one."""
-    if not piece.addend:
-        return piece.own
-    return replace(piece.own, inputs=(*piece.own.inputs[:2], piece.scalar(0, like=piece.output)))
-
-
-def _conv(piece: Piece) -> Operator:
-    inputs = piece.own.inputs[:2] if piece.addend else piece.own.inputs
-    channels, per_group = (piece.values[name].shape[1] for name in inputs[:2])
-    attributes = {**piece.own.attributes, "group": channels // per_group}
-    return replace(piece.own, inputs=inputs, attributes=attributes)
-
-
-def _attention(piece: Piece) -> Operator:
-    """Attributes may say how many heads there are, which must then be the tile's."""
-    axis = 1 if len(piece.output.shape) == 4 else -1
-    parts = piece.task.output.shape[axis] // piece.output.shape[axis]
-    heads = {k: v // parts for k, v in piece.own.attributes.items() if k.endswith("_num_heads")}
-    return replace(piece.own, attributes={**piece.own.attributes, **heads})
-
-
-def _mean(piece: Piece) -> Operator:
-    if piece.num_addends == 1:
-        return piece.own
-    own_mean = piece.before(piece.own, piece.output)
-    return piece.step("Div", own_mean, piece.scalar(piece.num_addends, like=piece.output))
-
-
-def _lookup(piece: Piece) -> Operator:
-    """Each device holds some rows of the table, and gives zeros for the others."""
-    if piece.num_addends == 1:
-        return piece.own
-    table, ids = (piece.values[name] for name in piece.own.inputs)
-    axis = piece.task.attribute("axis", 0) % len(table.shape)
-    rows = piece.scalar(table.shape[axis], like=ids)
-    all_rows = piece.scalar(table.shape[axis] * piece.num_addends, like=ids)
-    # Mod also turns indices that count from the end into ordinary ones.
-    position = piece.before(piece.step("Mod", ids.name, all_rows), ids)
-    owner = piece.before(piece.step("Div", position, rows), ids)
-    row = piece.before(piece.step("Mod", position, rows), ids)
-    found = piece.before(replace(piece.own, inputs=(table.name, row)), piece.output)
-    shape = (*ids.shape, *[1] * (len(table.shape) - axis - 1))
-    me = piece.scalar(piece.addend, like=ids)
-    is_mine = piece.before(piece.step("Equal", owner, me), Value("", "bool", 8, ids.shape))
-    mask = piece.before(
-        piece.step("Reshape", is_mine, piece.sizes(shape)), Value("", "bool", 8, shape)
+    if not local.addend:
+        return local.on_tiles
+    return replace(
+        local.on_tiles, inputs=(*local.on_tiles.inputs[:2], local.scalar(0, like=local.output))
     )
-    return piece.step("Where", mask, found, piece.scalar(0, like=table))
 
 
-_REWRITES: dict[str, Callable[[Piece], Operator]] = {
+def _conv(local: LocalOperator) -> Operator:
+    inputs = local.on_tiles.inputs[:2] if local.addend else local.on_tiles.inputs
+    channels, per_group = (local.values[name].shape[1] for name in inputs[:2])
+    attributes = {**local.on_tiles.attributes, "group": channels // per_group}
+    return replace(local.on_tiles, inputs=inputs, attributes=attributes)
+
+
+def _attention(local: LocalOperator) -> Operator:
+    """Attributes may say how many heads there are, which must then be the tile's."""
+    axis = 1 if len(local.output.shape) == 4 else -1
+    parts = local.task.output.shape[axis] // local.output.shape[axis]
+    heads = {
+        k: v // parts for k, v in local.on_tiles.attributes.items() if k.endswith("_num_heads")
+    }
+    return replace(local.on_tiles, attributes={**local.on_tiles.attributes, **heads})
+
+
+def _mean(local: LocalOperator) -> Operator:
+    if local.num_addends == 1:
+        return local.on_tiles
+    own_mean = local.before(local.on_tiles, local.output)
+    return local.step("Div", own_mean, local.scalar(local.num_addends, like=local.output))
+
+
+def _lookup(local: LocalOperator) -> Operator:
+    """Each device holds some rows of the table, and gives zeros for the others."""
+    if local.num_addends == 1:
+        return local.on_tiles
+    table, ids = (local.values[name] for name in local.on_tiles.inputs)
+    axis = local.task.attribute("axis", 0) % len(table.shape)
+    rows = local.scalar(table.shape[axis], like=ids)
+    all_rows = local.scalar(table.shape[axis] * local.num_addends, like=ids)
+    # Mod also turns indices that count from the end into ordinary ones.
+    position = local.before(local.step("Mod", ids.name, all_rows), ids)
+    owner = local.before(local.step("Div", position, rows), ids)
+    row = local.before(local.step("Mod", position, rows), ids)
+    found = local.before(replace(local.on_tiles, inputs=(table.name, row)), local.output)
+    shape = (*ids.shape, *[1] * (len(table.shape) - axis - 1))
+    me = local.scalar(local.addend, like=ids)
+    is_mine = local.before(local.step("Equal", owner, me), Value("", "bool", 8, ids.shape))
+    mask = local.before(
+        local.step("Reshape", is_mine, local.sizes(shape)), Value("", "bool", 8, shape)
+    )
+    return local.step("Where", mask, found, local.scalar(0, like=table))
+
+
+_REWRITES: dict[str, Callable[[LocalOperator], Operator]] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _to_tile_shape("Reshape")),
     "Expand": _to_tile_shape("Expand"),
     "Gemm": _gemm,

@@ -81,7 +81,9 @@ def strategies(task: Task, mesh: Mesh) -> list[Strategy]:
 def _strategy(task: Task, mesh: Mesh, roles: Sequence[str | int | None]) -> Strategy | None:
     equation, values = task.equation, (*task.operands, *task.results)
     parts = {
-        label: math.prod(size for size, own in zip(mesh.sizes, roles, strict=True) if own == label)
+        label: math.prod(
+            size for size, role in zip(mesh.sizes, roles, strict=True) if role == label
+        )
         for label in roles
         if isinstance(label, str)
     }
@@ -121,4 +123,4 @@ def _written(task: Task, roles: Sequence[str | int | None], term: Term) -> Itera
 def _in_mesh_order(roles: Sequence[str | int | None], term: Term) -> bool:
     """Whether the major label of each merged dim has the earlier axis, as a `Tiling` assumes."""
     places = ([labels.index(role) for role in roles if role in labels] for labels in term)
-    return all(own == sorted(own) for own in places)
+    return all(positions == sorted(positions) for positions in places)

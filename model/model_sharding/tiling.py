@@ -18,6 +18,7 @@ Where two axes split one dim, the first is major.
 
 
 def replicated(mesh: Mesh) -> Tiling:
+    """The tiling in which every device holds the whole tensor."""
     return (WHOLE,) * len(mesh.sizes)
 
 
@@ -37,7 +38,9 @@ def divides(tiling: Tiling, value: Value, mesh: Mesh) -> bool:
 
 def count(tiling: Tiling, dim: int, mesh: Mesh) -> int:
     """The number of tiles along a dim, or the number of addends for PARTIAL."""
-    return math.prod(size for size, own in zip(mesh.sizes, tiling, strict=True) if own == dim)
+    return math.prod(
+        size for size, split_dim in zip(mesh.sizes, tiling, strict=True) if split_dim == dim
+    )
 
 
 def tile_of(value: Value, tiling: Tiling, mesh: Mesh) -> Value:
@@ -50,6 +53,7 @@ def tile_of(value: Value, tiling: Tiling, mesh: Mesh) -> Value:
 
 
 def tile_bytes(tiling: Tiling, value: Value, mesh: Mesh) -> int:
+    """The bytes of a tensor that each device holds."""
     sizes = (size for size, dim in zip(mesh.sizes, tiling, strict=True) if dim >= 0)
     return value.num_bytes // math.prod(sizes)
 
@@ -58,14 +62,16 @@ def tile_bytes(tiling: Tiling, value: Value, mesh: Mesh) -> int:
 def serves(held: Tiling, read: Tiling) -> bool:
     """Whether every device finds the tile that it reads inside the tile that it holds."""
     return all(
-        own == wanted or (own == WHOLE and wanted >= 0 and wanted not in held[axis:])
-        for axis, (own, wanted) in enumerate(zip(held, read, strict=True))
+        have == wanted or (have == WHOLE and wanted >= 0 and wanted not in held[axis:])
+        for axis, (have, wanted) in enumerate(zip(held, read, strict=True))
     )
 
 
 def can_become(source: Tiling, target: Tiling) -> bool:
     """Any tiling can be reached, but nothing turns a tensor into a partial sum."""
-    return all(own == PARTIAL for own, dim in zip(source, target, strict=True) if dim == PARTIAL)
+    return all(
+        before == PARTIAL for before, dim in zip(source, target, strict=True) if dim == PARTIAL
+    )
 
 
 @cache
@@ -82,7 +88,11 @@ def summed(tiling: Tiling) -> Tiling:
 
 @cache
 def to_layout(tiling: Tiling, rank: int, mesh: Mesh) -> Layout:
+    """The tiling of a tensor with `rank` dims as a layout, which resharding works with."""
+
     def axes(dim: int) -> tuple[str, ...]:
-        return tuple(name for name, own in zip(mesh.names, tiling, strict=True) if own == dim)
+        return tuple(
+            name for name, split_dim in zip(mesh.names, tiling, strict=True) if split_dim == dim
+        )
 
     return Layout(mesh, map(axes, range(rank)), axes(PARTIAL))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from shardplan.model.hardware.cluster import Device
 from shardplan.model.operators.graph import Operator, Value
 
 
@@ -16,11 +15,6 @@ class Work:
     dtype: str = "float32"
     scratch: int = 0
     num_kernels: int = 1
-
-    def time(self, device: Device) -> float:
-        """Predicted seconds on `device`."""
-        further_launches = (self.num_kernels - 1) * device.launch_latency
-        return device.compute_time(self.flops, self.traffic, self.dtype) + further_launches
 
 
 @dataclass(frozen=True)

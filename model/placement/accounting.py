@@ -42,10 +42,10 @@ def with_accounting(problem: PlacementProblem, charges: Mapping[str, int]) -> Pl
 
 def estimated_charges(problem: PlacementProblem, workload: Workload) -> list[int]:
     """ONNX Runtime's charge per node without statistics: 1.5 times its new weights and outputs."""
-    own = [0] * problem.num_nodes
+    charges = [0] * problem.num_nodes
     for tensor, size in zip(problem.tensors, workload.sizes.tolist(), strict=True):
         if tensor.producer is not None:
-            own[tensor.producer] += size
+            charges[tensor.producer] += size
         elif tensor.resident and tensor.readers:
-            own[tensor.readers[0]] += size
-    return [size + size // 2 for size in own]
+            charges[tensor.readers[0]] += size
+    return [size + size // 2 for size in charges]

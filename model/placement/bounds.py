@@ -5,10 +5,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.model.arrays import Floats
 from shardplan.model.errors import some_of
 from shardplan.model.placement.memory import memory_alone
 from shardplan.model.placement.path_bounds import path_bound
-from shardplan.model.placement.problem import Floats, Objective, PlacementProblem, Workload
+from shardplan.model.placement.problem import Objective, PlacementProblem, Workload
 from shardplan.model.units import format_bytes
 
 
@@ -20,8 +21,9 @@ def candidates(problem: PlacementProblem) -> NDArray[np.bool_]:
 
 def obstacle(problem: PlacementProblem) -> str | None:
     """A reason why no placement exists, if a plain one can be seen."""
-    for node in np.flatnonzero(~candidates(problem).any(axis=1))[:1].tolist():
-        return _homeless(problem, node)
+    homeless = np.flatnonzero(~candidates(problem).any(axis=1))
+    if homeless.size:
+        return _homeless(problem, int(homeless[0]))
     if None not in problem.capacities:
         room = sum(capacity or 0 for capacity in problem.capacities)
         resident = [i for i, t in enumerate(problem.tensors) if t.resident and t.readers]

@@ -8,13 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.operators.graph import Graph, Operator
+from shardplan.model.operators.timing import MeasuredTimes, Measurement, operator_seconds
+from shardplan.model.operators.work import Work
 from shardplan.model.operators.work_rules import operator_work
-from shardplan.model.placement.problem import Ints, Node, PlacementProblem, Tensor, Workload
-
-MeasuredTimes = Mapping[str, Mapping[str, float]]
-"""Seconds by device kind, then by operator name."""
+from shardplan.model.placement.problem import Node, PlacementProblem, Tensor, Workload
 
 _SMALL_WEIGHT = 64
 """Weights of up to this many elements say nothing about where in a model their reader is."""
@@ -75,7 +75,7 @@ def _interleaved(first: Case, second: Case) -> list[Operator]:
     A stretch of that order then holds the same layers of both, and so needs their weights once.
     """
     anchors = [_weight_readers(case) for case in (first, second)]
-    ours, theirs = ([weight for _, weight in own] for own in anchors)
+    ours, theirs = ([weight for _, weight in readers] for readers in anchors)
     operators: list[Operator] = []
     done = [0, 0]
     for block in SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks():
@@ -113,7 +113,7 @@ def _workload(
     for column, device in enumerate(cluster.devices):
         known = case.measured.get(device.kind, {})
         times[rows, column] = [
-            known[operator.name] if operator.name in known else work.time(device)
+            operator_seconds(work, device, _measurement(known.get(operator.name), work))
             for operator, work in zip(case.operators, works, strict=True)
         ]
         if device.unsupported:
@@ -138,6 +138,10 @@ def _workload(
         weight=case.weight,
         absent=frozenset(i for i, tensor in enumerate(tensors) if tensor.name not in sizes),
     )
+
+
+def _measurement(seconds: float | None, work: Work) -> Measurement | None:
+    return None if seconds is None else Measurement(seconds, work)
 
 
 def _tensors(branches: Iterable[Case], index: Mapping[str, int]) -> tuple[Tensor, ...]:
@@ -171,12 +175,12 @@ def _cache_bytes(cases: Sequence[Case], index: Mapping[str, int]) -> Ints:
     writers = [{name: op for op in case.operators for name in op.writes} for case in cases]
     for past, present in cases[0].graph.caches.items():
         values = [case.graph.values for case in cases]
-        sizes = [(own[past].num_bytes, own[present].num_bytes) for own in values]
+        sizes = [(by_name[past].num_bytes, by_name[present].num_bytes) for by_name in values]
         # The caller keeps the past until a run ends, so a copy doubles the cache. A merged decoder
         # returns an empty present for the cache of its encoder, which it never copies.
         is_copied = not any(old and not new for old, new in sizes)
-        is_copied &= not all(own[present].in_place for own in writers)
-        first = min(index[own[present].name] for own in writers)
+        is_copied &= not all(writer_of[present].in_place for writer_of in writers)
+        first = min(index[writer_of[present].name] for writer_of in writers)
         held[first] += max(old + new if is_copied else max(old, new) for old, new in sizes)
     return held
 

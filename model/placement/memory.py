@@ -4,14 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from shardplan.model.placement.problem import (
-    Ints,
-    Memory,
-    Placement,
-    PlacementProblem,
-    Tensor,
-    Workload,
-)
+from shardplan.model.arrays import Ints
+from shardplan.model.placement.problem import Memory, Placement, PlacementProblem, Tensor, Workload
 
 
 def lifetime(problem: PlacementProblem, tensor: Tensor, node: int) -> tuple[int, int]:
@@ -54,6 +48,7 @@ def peak_memory(problem: PlacementProblem, nodes: list[int]) -> int:
 
 
 def nodes_by_device(problem: PlacementProblem, placement: Placement) -> list[list[int]]:
+    """For each device, its nodes in the order in which they run."""
     parts: list[list[int]] = [[] for _ in range(problem.num_devices)]
     for node, device in enumerate(placement):
         parts[device].append(node)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.model.placement.problem import Floats, PlacementProblem, Workload
+from shardplan.model.arrays import Floats
+from shardplan.model.placement.problem import PlacementProblem, Workload
 
 _MAX_WORK = 10**9
 """Nodes times the square of the path's length, which is what `_staged_path` takes."""

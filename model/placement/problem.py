@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
 
+from shardplan.model.arrays import Floats, Ints
 from shardplan.model.errors import InputError
-from shardplan.model.hardware.cluster import Cluster, Link
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.device import Link
 
 Placement = tuple[int, ...]
 """A plan: the device index of each node."""
@@ -19,9 +21,6 @@ MAX_NODES = 1_000_000
 MAX_DEVICES = 256
 MAX_TIME, MAX_TOTAL_BYTES = 1e100, 2**62
 """Sums and products of figures below these cannot overflow."""
-
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
 
 
 class Objective(StrEnum):

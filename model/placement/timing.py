@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.model.arrays import Floats
 from shardplan.model.placement.problem import (
-    Floats,
     Objective,
     Placement,
     PlacementProblem,
@@ -19,13 +19,13 @@ from shardplan.model.placement.problem import (
 )
 
 
-class Transfer(NamedTuple):
+class TimedTransfer(NamedTuple):
     tensor: int
     source: int
     target: int
 
 
-class Schedule(NamedTuple):
+class TaskTimes(NamedTuple):
     """When each node's task starts and finishes, and when the last output has arrived."""
 
     starts: list[float]
@@ -41,7 +41,7 @@ def workload_cost(problem: PlacementProblem, workload: Workload, placement: Plac
     return math.fsum(loads) if problem.objective is Objective.SERIAL else float(loads.max())
 
 
-def transfers(problem: PlacementProblem, placement: Placement) -> Iterator[Transfer]:
+def transfers(problem: PlacementProblem, placement: Placement) -> Iterator[TimedTransfer]:
     """Each tensor once for every other device that needs it."""
     for index, tensor in enumerate(problem.tensors):
         source = problem.io_device if tensor.producer is None else placement[tensor.producer]
@@ -52,7 +52,7 @@ def transfers(problem: PlacementProblem, placement: Placement) -> Iterator[Trans
             targets.add(problem.io_device)
         for target in targets:
             if target != source:
-                yield Transfer(index, source, target)
+                yield TimedTransfer(index, source, target)
 
 
 def transfer_time(problem: PlacementProblem, tensor: int, source: int, target: int) -> float:
@@ -80,13 +80,13 @@ def device_loads(problem: PlacementProblem, workload: Workload, placement: Place
     return loads
 
 
-def schedule(problem: PlacementProblem, workload: Workload, placement: Placement) -> Schedule:
+def schedule(problem: PlacementProblem, workload: Workload, placement: Placement) -> TaskTimes:
     """Runs one sample with every task starting as early as it can."""
     run = _run_nodes if problem.tasks is Tasks.NODE else _run_visits
     return run(problem, workload, placement)
 
 
-def _run_nodes(problem: PlacementProblem, workload: Workload, placement: Placement) -> Schedule:
+def _run_nodes(problem: PlacementProblem, workload: Workload, placement: Placement) -> TaskTimes:
     starts: list[float] = []
     finishes: list[float] = []
     free = [0.0] * problem.num_devices
@@ -106,10 +106,10 @@ def _run_nodes(problem: PlacementProblem, workload: Workload, placement: Placeme
     if problem.io_device is not None:
         outputs = [index for index, tensor in enumerate(problem.tensors) if tensor.is_output]
         free += [arrival(tensor, problem.io_device) for tensor in outputs]
-    return Schedule(starts, finishes, max(free))
+    return TaskTimes(starts, finishes, max(free))
 
 
-def _run_visits(problem: PlacementProblem, workload: Workload, placement: Placement) -> Schedule:
+def _run_visits(problem: PlacementProblem, workload: Workload, placement: Placement) -> TaskTimes:
     task_of = _visits(problem, placement)
     copies = _copy_times(problem, workload, task_of)
     lengths: dict[int, float] = {}
@@ -127,7 +127,7 @@ def _run_visits(problem: PlacementProblem, workload: Workload, placement: Placem
     except CycleError:
         pass
     finishes = [starts[task] + lengths[task] for task in task_of]
-    return Schedule([starts[task] for task in task_of], finishes, max(finishes))
+    return TaskTimes([starts[task] for task in task_of], finishes, max(finishes))
 
 
 def _visits(problem: PlacementProblem, placement: Placement) -> list[int]:

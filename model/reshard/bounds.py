@@ -1,24 +1,23 @@
 """What holds for every plan: data that a device or a host lacks has to arrive there."""
 
-import math
-
 import numpy as np
 
-from shardplan.model.hardware.cluster import Cluster, Link
-from shardplan.model.layouts.layout import Ints
+from shardplan.model.arrays import Ints
+from shardplan.model.hardware.capacity import overflows
 from shardplan.model.layouts.pieces import common_volumes, holdings, most_lacking, volumes
-from shardplan.model.reshard.evaluate import overflows, tile_bytes
+from shardplan.model.reshard.evaluate import tile_bytes
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 
 
-class Floor:
+class TransferBound:
     """The least cost of getting from some `holdings` to others."""
 
     def __init__(self, problem: ReshardProblem) -> None:
         self._problem = problem
-        self._inlet = _fastest_inlet(problem.cluster)
-        self._hosts = host_numbers(problem.cluster)
-        self._by_hosts = self._hosts.any() and not problem.cluster.links
+        topology = problem.cluster.topology
+        self._inlet = topology.fastest_inlet
+        self._hosts = topology.hosts
+        self._by_hosts = self._hosts.any() and not topology.has_explicit_links
         self._neighbours = np.nonzero(self._hosts[:, None] == self._hosts)
 
     def cost(self, before: Ints, after: Ints) -> float:
@@ -50,19 +49,16 @@ def byte_floor(problem: ReshardProblem) -> int:
 
 
 def lower_bound(problem: ReshardProblem) -> float:
-    return Floor(problem).cost(*_ends(problem))
+    """A cost that no plan can beat, in the objective's unit: seconds or bytes."""
+    return TransferBound(problem).cost(*_ends(problem))
 
 
 def obstacle(problem: ReshardProblem) -> str | None:
+    """Why no plan can exist, if the source or the target alone does not fit; otherwise None."""
     for name, layout in (("source", problem.source), ("target", problem.target)):
-        for reason in overflows(problem, tile_bytes(problem, layout), " for its tile"):
-            return f"the {name} does not fit: {reason}"
+        if reasons := overflows(problem, tile_bytes(problem, layout), " for its tile"):
+            return f"the {name} does not fit: {reasons[0]}"
     return None
-
-
-def host_numbers(cluster: Cluster) -> Ints:
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(device.host, len(numbers)) for device in cluster.devices])
 
 
 def _ends(problem: ReshardProblem) -> tuple[Ints, Ints]:
@@ -70,14 +66,3 @@ def _ends(problem: ReshardProblem) -> tuple[Ints, Ints]:
     return holdings(problem.source, shape, num_devices), holdings(
         problem.target, shape, num_devices
     )
-
-
-def _fastest_inlet(cluster: Cluster) -> Link:
-    """A link that is at least as fast as all the ways into one device together."""
-    ports = {port for device in cluster.devices for port in (device.bus, device.fabric) if port}
-    links = {*ports, *cluster.links.values()}
-    if host_numbers(cluster).any():
-        links.add(cluster.network)
-    bandwidth = max(link.bandwidth for link in links)
-    separate_wires = any(device.mesh for device in cluster.devices)
-    return Link(math.inf if separate_wires else bandwidth, min(link.latency for link in links))

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.communication.collectives import Algorithm, Collective
 from shardplan.model.communication.cost import CostModel
 from shardplan.model.layouts.boxes import Shape
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import (
     common_volumes,
     holdings,

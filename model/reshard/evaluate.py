@@ -2,32 +2,24 @@
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
-from typing import Protocol
 
 import numpy as np
 
-from shardplan.model.hardware.cluster import Cluster
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.arrays import Ints
+from shardplan.model.hardware.capacity import overflows
+from shardplan.model.layouts.equivalence import equivalent
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import holdings, volumes
 from shardplan.model.reshard.costs import StepCost, step_cost
 from shardplan.model.reshard.problem import Objective, ReshardProblem
-from shardplan.model.reshard.rules import equivalent, fault
+from shardplan.model.reshard.rules import fault
 from shardplan.model.reshard.steps import StepKind, Steps, with_inputs
 from shardplan.model.result import Evaluation
-from shardplan.model.units import format_bytes
-
-
-class OnCluster(Protocol):
-    @property
-    def cluster(self) -> Cluster: ...
-
-    @property
-    def capacities(self) -> Ints: ...
 
 
 def evaluate(problem: ReshardProblem, steps: Steps) -> Evaluation:
     """The cost and each device's peak memory. Steps that cannot run have a cost of zero."""
-    for reason in faults(problem, steps):
+    if reason := next(faults(problem, steps), None):
         return Evaluation(0, (reason,))
     costs = step_costs(problem, steps)
     memory = np.maximum(tile_bytes(problem, problem.source), peak_memory(problem, costs))
@@ -55,6 +47,7 @@ def faults(problem: ReshardProblem, steps: Steps) -> Iterator[str]:
 def step_costs(
     problem: ReshardProblem, steps: Steps, start: Layout | None = None
 ) -> list[StepCost]:
+    """The time, traffic and memory of each step, from `start` or else from the source."""
     return [
         step_cost(problem.costs, problem.shape, problem.itemsize, before, step)
         for before, step in with_inputs(start or problem.source, steps)
@@ -62,25 +55,17 @@ def step_costs(
 
 
 def total_cost(problem: ReshardProblem, costs: Iterable[StepCost]) -> float:
+    """The objective of a plan with these steps, in seconds or bytes."""
     if problem.objective is Objective.TIME:
         return sum(cost.seconds for cost in costs)
     return sum(int(cost.received.max()) for cost in costs)
 
 
 def peak_memory(problem: ReshardProblem, costs: Iterable[StepCost]) -> Ints:
+    """The most bytes that each device holds in any of these steps."""
     return reduce(np.maximum, (cost.memory for cost in costs), np.zeros_like(problem.capacities))
 
 
 def tile_bytes(problem: ReshardProblem, layout: Layout) -> Ints:
+    """The bytes that each device of the cluster holds under a layout."""
     return problem.itemsize * volumes(holdings(layout, problem.shape, len(problem.cluster)))
-
-
-def overflows(problem: OnCluster, memory: Ints, purpose: str = "") -> list[str]:
-    """A sentence for each device that lacks memory, the worst first."""
-    limits, names = problem.capacities, problem.cluster.names
-    excess = memory - limits
-    return [
-        f"device {names[device]} needs {format_bytes(memory[device])}{purpose} but has "
-        f"{format_bytes(limits[device])}, which is {format_bytes(excess[device])} short"
-        for device in sorted(np.flatnonzero(excess > 0), key=lambda device: -excess[device])
-    ]

@@ -2,8 +2,14 @@
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.layouts.boxes import Shape
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.equivalence import (
+    devices_spanned,
+    same_sums,
+    summand_numbers,
+)
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import holdings, missing_pieces, tile_numbers, volumes
 from shardplan.model.reshard.steps import MAX_ROUNDS, Step, StepKind
 
@@ -14,24 +20,20 @@ def fault(shape: Shape, before: Layout, step: Step) -> str | None:
         return f"it cannot go in {step.rounds} rounds"
     if step.kind.in_groups:
         return _collective_fault(shape, before, step)
-    if not _same_sums(before, step.layout):
+    if not same_sums(before, step.layout):
         return "it changes the pending sums"
     return _transfer_fault(shape, before, step)
 
 
 def possible_rounds(shape: Shape, kind: StepKind) -> list[int]:
+    """The numbers of rounds that a step may go in. Only a send can go in several."""
     chunked = kind is StepKind.SEND and bool(shape)
     return [2**power for power in range(MAX_ROUNDS.bit_length())] if chunked else [1]
 
 
-def equivalent(shape: Shape, first: Layout, second: Layout) -> bool:
-    """Whether every device holds the same under both layouts."""
-    return first.tiles(shape) == second.tiles(shape) and _same_sums(first, second)
-
-
 def moves_whole_tiles(shape: Shape, before: Layout, after: Layout) -> bool:
     """Whether each missing piece is all of a tile, both where it is and where it goes."""
-    pieces, size = missing_pieces(shape, before, after), _span_of(before, after)
+    pieces, size = missing_pieces(shape, before, after), devices_spanned(before, after)
     by_number = np.zeros(size, dtype=np.int64)
     by_number[before.mesh.positions(before.split)] = volumes(before.spans(shape))
     arriving = volumes(holdings(after, shape, size))[pieces.receivers]
@@ -48,9 +50,10 @@ def _transfer_fault(shape: Shape, before: Layout, step: Step) -> str | None:
         return f"it names {len(step.senders)} senders for {len(pieces)} missing pieces"
     if not set(step.senders) <= set(before.mesh.devices):
         return "a sender is outside the mesh"
-    held = tile_numbers(before, _span_of(before))[list(step.senders)]
-    for piece in np.flatnonzero(held != pieces.tiles):
-        return f"device {step.senders[piece]} sends data that it lacks"
+    held = tile_numbers(before, devices_spanned(before))[list(step.senders)]
+    missing = np.flatnonzero(held != pieces.tiles)
+    if missing.size:
+        return f"device {step.senders[missing[0]]} sends data that it lacks"
     if step.kind is StepKind.PERMUTE:
         if len(set(step.senders)) < len(pieces):
             return "a device sends twice"
@@ -66,7 +69,7 @@ def _collective_fault(shape: Shape, before: Layout, step: Step) -> str | None:
         return "its groups must hold each device of the meshes before and after it once"
     if len({len(group) for group in step.groups}) > 1:
         return "its groups differ in size"
-    groups, size = np.array(step.groups), _span_of(before)
+    groups, size = np.array(step.groups), devices_spanned(before)
     old, new = (holdings(layout, shape, size)[groups] for layout in (before, after))
     hull = np.stack((old[..., 0].min(axis=1), old[..., 1].max(axis=1)), axis=-1)[:, None]
 
@@ -94,31 +97,14 @@ def _collective_fault(shape: Shape, before: Layout, step: Step) -> str | None:
 
 def _sums_follow(before: Layout, step: Step, groups: Ints) -> bool:
     """Whether each group works on one new summand, and a reduction on all of its old ones."""
-    old, new = (_summand_numbers(layout)[groups] for layout in (before, step.layout))
+    old, new = (summand_numbers(layout)[groups] for layout in (before, step.layout))
     if (new != new[:, :1]).any():
         return False
     if not step.kind.reduces:
-        return _same_sums(before, step.layout)
+        return same_sums(before, step.layout)
     merges = len(np.unique(old * step.layout.summands + new))
     return _distinct(old) and merges == before.summands == step.layout.summands * groups.shape[1]
 
 
-def _same_sums(first: Layout, second: Layout) -> bool:
-    if first.summands == second.summands == 1:
-        return True
-    return np.array_equal(_summand_numbers(first), _summand_numbers(second))
-
-
-def _summand_numbers(layout: Layout) -> Ints:
-    numbers = np.full(_span_of(layout), -1, dtype=np.int64)
-    numbers[list(layout.mesh.devices)] = layout.mesh.positions(layout.partial)
-    return numbers
-
-
 def _distinct(rows: Ints) -> bool:
     return bool(np.diff(np.sort(rows, axis=1), axis=1).all())
-
-
-def _span_of(*layouts: Layout) -> int:
-    """The length of an array that is indexed by the devices of `layouts`."""
-    return 1 + max(max(layout.mesh.devices) for layout in layouts)

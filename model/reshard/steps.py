@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
+from shardplan.model.arrays import Ints
 from shardplan.model.layouts.boxes import Shape
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.layout import Layout
 
 MAX_ROUNDS = 1024
 
@@ -85,4 +86,5 @@ def with_inputs(source: Layout, steps: Steps) -> list[tuple[Layout, Step]]:
 
 
 def as_groups(rows: Ints) -> Groups:
+    """The rows of a matrix of devices as groups, which can be hashed."""
     return tuple(map(tuple, rows.tolist()))

@@ -27,6 +27,7 @@ class Exchange(NamedTuple):
 
 
 def exchanges(shape: Shape, source: Layout, steps: Steps) -> Iterator[Exchange]:
+    """Each step as the boxes that devices send, and those that they hold afterwards."""
     for before, step in with_inputs(source, steps):
         old, new = before.tiles(shape), step.layout.tiles(shape)
         if step.kind.in_groups:

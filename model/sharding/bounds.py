@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.sharding.problem import FORBIDDEN, ShardingProblem
-from shardplan.model.sharding.ragged import Ints, least
+from shardplan.model.sharding.ragged import least
 
 
 def lower_bound(problem: ShardingProblem) -> int:
@@ -14,8 +15,9 @@ def lower_bound(problem: ShardingProblem) -> int:
 def obstacle(problem: ShardingProblem) -> str | None:
     """A reason why no plan exists, if a simple one does."""
     for what, costs in zip(("node", "edge"), _least_costs(problem), strict=True):
-        for index in np.flatnonzero(costs >= FORBIDDEN):
-            return f"every choice at {what} {index} is forbidden"
+        forbidden = np.flatnonzero(costs >= FORBIDDEN)
+        if forbidden.size:
+            return f"every choice at {what} {forbidden[0]} is forbidden"
     usages = np.where(problem.allowed, problem.usages, np.iinfo(np.int64).max)
     profile = problem.timeline.profile(least(problem.starts, usages))
     peak = int(profile.max(initial=0))

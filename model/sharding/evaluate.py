@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.errors import some_of
 from shardplan.model.result import Evaluation
 from shardplan.model.sharding.problem import FORBIDDEN, Choice, ShardingProblem
-from shardplan.model.sharding.ragged import Ints
 
 
 def evaluate(problem: ShardingProblem, choice: Choice) -> Evaluation:
+    """The exact cost of a choice, its peak bytes, and the rules that it breaks."""
     if fault := malformation(problem, choice):
         return Evaluation(FORBIDDEN, (fault,))
     node_costs, edge_costs = chosen_costs(problem, choice)
@@ -27,8 +28,9 @@ def malformation(problem: ShardingProblem, choice: Choice) -> str | None:
     if len(choice) != problem.num_nodes:
         return f"it has {len(choice)} strategies for {problem.num_nodes} nodes"
     picks = np.array(choice)
-    for node in np.flatnonzero((picks < 0) | (picks >= problem.sizes) | (picks % 1 != 0)):
-        return f"node {node} has no strategy {picks[node]}"
+    invalid = np.flatnonzero((picks < 0) | (picks >= problem.sizes) | (picks % 1 != 0))
+    if invalid.size:
+        return f"node {invalid[0]} has no strategy {picks[invalid[0]]}"
     return None
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.model.sharding.ragged import Ints
+from shardplan.model.arrays import Ints
 
 
 class Timeline(NamedTuple):

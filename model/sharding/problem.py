@@ -8,9 +8,10 @@ from typing import cast
 
 import numpy as np
 
+from shardplan.model.arrays import Ints, Mask
 from shardplan.model.errors import InputError
 from shardplan.model.sharding.memory import Timeline
-from shardplan.model.sharding.ragged import Ints, Mask, offsets
+from shardplan.model.sharding.ragged import offsets
 
 FORBIDDEN = 10**18
 """A node or edge cost of this or more rules the choice out."""
@@ -68,10 +69,12 @@ class ShardingProblem:
         sizes = np.array([len(row) for row in costs], np.int64)
         if not len(sizes):
             raise InputError("the problem has no nodes")
-        for node in np.flatnonzero(sizes == 0):
-            raise InputError(f"node {node} has no strategy")
+        if not sizes.all():
+            raise InputError(f"node {sizes.argmin()} has no strategy")
         ends = _flatten("edges", edges, np.full(len(edges), 2)).reshape(-1, 2)
-        for edge, side in np.argwhere(ends >= len(sizes)):
+        dangling = np.argwhere(ends >= len(sizes))
+        if dangling.size:
+            edge, side = dangling[0]
             raise InputError(f"edge {edge} names node {ends[edge, side]}, which does not exist")
         problem = cls(
             offsets(sizes),
@@ -117,7 +120,9 @@ def _flatten(what: str, rows: Sequence[Row], lengths: Ints, cap: float = np.inf)
     """Checks the rows and joins them. Entries above `cap` all mean the same, and may be huge."""
     if len(rows) != len(lengths):
         raise InputError(f"{what}: expected {len(lengths)} rows, not {len(rows)}")
-    for number in np.flatnonzero(np.array([len(row) for row in rows]) != lengths).tolist():
+    wrong = np.flatnonzero(np.array([len(row) for row in rows]) != lengths)
+    if wrong.size:
+        number = wrong[0]
         raise InputError(
             f"{what}: row {number} should have {lengths[number]} entries, not {len(rows[number])}"
         )

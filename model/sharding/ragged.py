@@ -5,9 +5,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+from shardplan.model.arrays import Ints
+
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 

@@ -11,11 +11,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from shardplan.model.layouts.layout import Ints
+from shardplan.model.arrays import Ints
+from shardplan.model.hardware.capacity import overflows
 from shardplan.model.layouts.pieces import totals
-from shardplan.model.reshard.evaluate import overflows
 from shardplan.model.result import Evaluation
-from shardplan.model.weight_sync.problem import Delivery, ManyProblem, Route, Template
+from shardplan.model.weight_sync.problem import Delivery, Route, SyncProblem, Template
 
 Routing = tuple[Route, ...]
 """A route for each delivery of a template."""
@@ -33,7 +33,7 @@ class Routed:
 
 
 @dataclass(frozen=True)
-class Schedule(Routed):
+class SyncPlan(Routed):
     """Also each parcel's wave. A wave may be empty, which lets the relays before it run alone."""
 
     waves: tuple[int, ...]
@@ -78,7 +78,7 @@ def copies(template: Template, part: int, routing: Routing) -> list[Copies]:
     return [Copies(table[table[:, 0] == delay, 1:]) for delay in (0, 1)]
 
 
-def parcel_copies(problem: ManyProblem, routed: Routed) -> list[Sequence[Copies]]:
+def parcel_copies(problem: SyncProblem, routed: Routed) -> list[Sequence[Copies]]:
     """The `copies` of each parcel. Equal parcels with one routing share theirs."""
 
     @cache
@@ -89,9 +89,9 @@ def parcel_copies(problem: ManyProblem, routed: Routed) -> list[Sequence[Copies]
     return [shared(parcel.template, parcel.part, routed_by) for parcel, routed_by in parcels]
 
 
-def evaluate(problem: ManyProblem, schedule: Schedule) -> Evaluation:
+def evaluate(problem: SyncProblem, schedule: SyncPlan) -> Evaluation:
     """When the last transfer ends, and each device's peak memory."""
-    for reason in faults(problem, schedule):
+    if reason := next(faults(problem, schedule), None):
         return Evaluation(0, (reason,))
     rounds = round_costs(problem, schedule)
     memory = np.max([cost.memory for cost in rounds], axis=0)
@@ -102,7 +102,7 @@ def evaluate(problem: ManyProblem, schedule: Schedule) -> Evaluation:
     )
 
 
-def faults(problem: ManyProblem, schedule: Schedule) -> Iterator[str]:
+def faults(problem: SyncProblem, schedule: SyncPlan) -> Iterator[str]:
     parcels, waves = problem.parcels, schedule.waves
     if not len(parcels) == len(waves) == len(schedule.routed_by):
         yield f"it must give a wave and a routing for each of {len(parcels)} parcels"
@@ -122,15 +122,16 @@ def faults(problem: ManyProblem, schedule: Schedule) -> Iterator[str]:
                 yield f"the routing of {name} lacks a route, or has a wrong sender or relay"
 
 
-def round_costs(problem: ManyProblem, schedule: Schedule) -> list[RoundCost]:
+def round_costs(problem: SyncProblem, schedule: SyncPlan) -> list[RoundCost]:
+    """The seconds, traffic and memory of each round, with a last one for the final relays."""
     num_devices, num_rounds = len(problem.cluster), schedule.num_waves + 1
     growth = np.zeros((num_rounds, num_devices), dtype=np.int64)
     contents: list[Counter[Copies]] = [Counter() for _ in range(num_rounds)]
     loads = parcel_copies(problem, schedule)
-    for parcel, wave, (own, relayed) in zip(problem.parcels, schedule.waves, loads, strict=True):
+    for parcel, wave, (direct, relayed) in zip(problem.parcels, schedule.waves, loads, strict=True):
         growth[wave] += problem.allocated(parcel)
         growth[wave + 1] -= problem.freed(parcel)
-        contents[wave][own] += 1
+        contents[wave][direct] += 1
         contents[wave + 1][relayed] += 1
     price = cache(partial(_price, problem))
     costs = [price(frozenset(content.items())) for content in contents]
@@ -138,7 +139,7 @@ def round_costs(problem: ManyProblem, schedule: Schedule) -> list[RoundCost]:
     return [replace(c, memory=c.memory + held) for c, held in zip(costs, residents, strict=True)]
 
 
-def _price(problem: ManyProblem, content: frozenset[tuple[Copies, int]]) -> RoundCost:
+def _price(problem: SyncProblem, content: frozenset[tuple[Copies, int]]) -> RoundCost:
     """A round with each of some copies several times. Its memory is that of the buffers alone."""
     repeated = (each.rows * (1, 1, count) for each, count in content)
     moving = Copies(np.concatenate([np.empty((0, 3), dtype=np.int64), *repeated]))
@@ -153,3 +154,11 @@ def _suits(deliveries: Sequence[Delivery], routing: Routing) -> bool:
         sender in delivery.holders and relay in (None, *delivery.receivers)
         for delivery, (sender, relay) in zip(deliveries, routing, strict=True)
     )
+
+
+def obstacle(problem: SyncProblem) -> str | None:
+    """Why no plan can exist, if the arrays do not fit at the start or the end; otherwise None."""
+    for moment, resident in zip(("start", "end"), problem.resident, strict=True):
+        if reasons := overflows(problem, resident, " for its tiles"):
+            return f"the arrays do not fit at the {moment}: {reasons[0]}"
+    return None

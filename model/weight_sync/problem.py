@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.model.arrays import Ints
 from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError, located
+from shardplan.model.hardware.capacity import capacities
 from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.topology import Port, Topology
 from shardplan.model.layouts.boxes import Box, Shape, halves, overlap, volume
-from shardplan.model.layouts.layout import Ints, Layout
+from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import holders, holdings, missing_pieces, volumes
-from shardplan.model.reshard.problem import capacities, check_array, item_bytes
+from shardplan.model.layouts.tiled_arrays import check_array, item_bytes
 
 MAX_ARRAYS = MAX_PARCELS = 100_000
 MAX_PIECES = 2_000_000
@@ -79,6 +82,14 @@ class Delivery(NamedTuple):
             return [(0, sender, receiver) for receiver in self.receivers]
         return [(0, sender, relay), *((1, relay, r) for r in self.receivers if r != relay)]
 
+    def seconds_per_byte(self, route: Route, topology: Topology) -> dict[Port, float]:
+        """How long each byte of the box keeps each port busy on this route."""
+        loads: dict[Port, float] = defaultdict(float)
+        for _, sender, receiver in self.hops(route):
+            for port in topology.ports(sender, receiver):
+                loads[port] += 1 / topology.link(sender, receiver).bandwidth
+        return loads
+
 
 @dataclass(frozen=True, eq=False)
 class Template:
@@ -114,7 +125,7 @@ class Parcel(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ManyProblem:
+class SyncProblem:
     """Named arrays on one cluster.
 
     Attributes

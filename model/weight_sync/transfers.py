@@ -4,8 +4,8 @@ from functools import cache
 from typing import NamedTuple
 
 from shardplan.model.layouts.boxes import Box, volume
-from shardplan.model.weight_sync.evaluate import Schedule
-from shardplan.model.weight_sync.problem import Entry, ManyProblem, Template
+from shardplan.model.weight_sync.evaluate import SyncPlan
+from shardplan.model.weight_sync.problem import Entry, SyncProblem, Template
 
 
 class ArrayTransfer(NamedTuple):
@@ -18,7 +18,7 @@ class ArrayTransfer(NamedTuple):
     relayed: bool
 
 
-class Round(NamedTuple):
+class SyncRound(NamedTuple):
     """Transfers that run together.
 
     Attributes
@@ -34,7 +34,7 @@ class Round(NamedTuple):
     finished: list[Entry]
 
 
-def rounds(problem: ManyProblem, schedule: Schedule, rank: int | None = None) -> list[Round]:
+def rounds(problem: SyncProblem, schedule: SyncPlan, rank: int | None = None) -> list[SyncRound]:
     """The same rounds for every rank. With `rank`, they hold only the transfers that involve it."""
 
     @cache
@@ -49,7 +49,7 @@ def rounds(problem: ManyProblem, schedule: Schedule, rank: int | None = None) ->
             if rank in (None, sender, receiver) and volume(box)
         ]
 
-    lowered = [Round([], [], []) for _ in range(schedule.num_waves + 1)]
+    lowered = [SyncRound([], [], []) for _ in range(schedule.num_waves + 1)]
     for parcel, wave, routed_by in zip(
         problem.parcels, schedule.waves, schedule.routed_by, strict=True
     ):

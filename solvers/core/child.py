@@ -11,11 +11,11 @@ from multiprocessing.connection import Connection
 from shardplan.model.result import PlanT, ProblemT, Status
 from shardplan.solvers.core.search import Search
 
-Strategy = Callable[[Search[ProblemT, PlanT]], object]
+SolverMethod = Callable[[Search[ProblemT, PlanT]], object]
 """Improves a search's plan and bound until the search is finished."""
 
 
-def run_in_child(search: Search[ProblemT, PlanT], strategy: Strategy[ProblemT, PlanT]) -> None:
+def run_in_child(search: Search[ProblemT, PlanT], strategy: SolverMethod[ProblemT, PlanT]) -> None:
     """Repeats the child's findings on `search`, and kills the child at the deadline."""
     # Forking hands over the problem and users' callables without pickling them.
     context = multiprocessing.get_context("fork")
@@ -45,7 +45,7 @@ def run_in_child(search: Search[ProblemT, PlanT], strategy: Strategy[ProblemT, P
 
 
 def _work(
-    search: Search[ProblemT, PlanT], strategy: Strategy[ProblemT, PlanT], sender: Connection
+    search: Search[ProblemT, PlanT], strategy: SolverMethod[ProblemT, PlanT], sender: Connection
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # Native solvers print, and standard output is kept for results.

@@ -18,6 +18,7 @@ _STATUSES = {
 
 
 def solve_cpsat(request: Request) -> Outcome:
+    """Runs CP-SAT within the request's limits, and returns what it found and proved."""
     started = time.monotonic()
     native = to_native(request)
     solver = new_solver(request.limits)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, Unpack
 
-from shardplan.model.errors import InputError, some_of, unknown_name
+from shardplan.model.errors import InputError, check_known, some_of, unknown_name
 from shardplan.model.result import Evaluation, Limits, PlanT, ProblemT, Progress, Result, Status
-from shardplan.solvers.core.child import Strategy, run_in_child
+from shardplan.solvers.core.child import SolverMethod, run_in_child
 from shardplan.solvers.core.search import Constraint, Search
 from shardplan.solvers.core.user_methods import guarded, import_function
 
@@ -36,7 +36,7 @@ class Planner(Generic[ProblemT, PlanT]):
     name: str
     evaluate: Callable[[ProblemT, PlanT], Evaluation]
     heuristics: Mapping[str, Heuristic[ProblemT, PlanT]]
-    strategies: Mapping[str, Strategy[ProblemT, PlanT]]
+    strategies: Mapping[str, SolverMethod[ProblemT, PlanT]]
     lower_bound: Callable[[ProblemT], float]
     obstacle: Callable[[ProblemT], str | None]
     on_request: frozenset[str] = frozenset()
@@ -83,8 +83,7 @@ def solve(
     planner: Planner[ProblemT, PlanT], problem: ProblemT, **options: Unpack[SolveOptions]
 ) -> Result[ProblemT, PlanT]:
     """Runs one method. Ctrl-C, a time-out and a solver fault all return the best plan so far."""
-    for name in options.keys() - SolveOptions.__optional_keys__:
-        raise InputError(unknown_name("option", name, sorted(SolveOptions.__optional_keys__)))
+    check_known("option", options, sorted(SolveOptions.__optional_keys__))
     defaults = Limits()
     limits = Limits(
         options.get("time_limit", defaults.time_limit),
@@ -139,10 +138,10 @@ def solve(
 
 def _methods(
     planner: Planner[ProblemT, PlanT], options: SolveOptions
-) -> tuple[dict[str, Heuristic[ProblemT, PlanT]], Strategy[ProblemT, PlanT] | None]:
+) -> tuple[dict[str, Heuristic[ProblemT, PlanT]], SolverMethod[ProblemT, PlanT] | None]:
     """The heuristics to run, and the strategy that follows them, if any."""
-    method, own = options.get("method", "auto"), options.get("heuristics", {})
-    added = {name: guarded(name, heuristic, planner.evaluate) for name, heuristic in own.items()}
+    method, users = options.get("method", "auto"), options.get("heuristics", {})
+    added = {name: guarded(name, heuristic, planner.evaluate) for name, heuristic in users.items()}
     if callable(method):
         name = getattr(method, "__name__", "custom")
         return {name: guarded(name, method, planner.evaluate)}, None

@@ -35,6 +35,7 @@ ZERO, ONE = Expr({}), Expr({}, 1)
 
 
 def weighted_sum(pairs: Iterable[tuple[int, Expr]]) -> Expr:
+    """The sum of (factor, expression) pairs, built in one pass."""
     terms: dict[int, int] = {}
     constant = 0
     for factor, expr in pairs:
@@ -48,6 +49,7 @@ def weighted_sum(pairs: Iterable[tuple[int, Expr]]) -> Expr:
 
 
 def total(exprs: Iterable[Expr]) -> Expr:
+    """The sum of some expressions, built in one pass."""
     return weighted_sum((1, expr) for expr in exprs)
 
 

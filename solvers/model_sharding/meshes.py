@@ -10,7 +10,7 @@ from shardplan.heuristics.model_sharding.pairwise import Pairwise
 from shardplan.model.model_sharding import evaluate as model_evaluate
 from shardplan.model.model_sharding.bounds import least_seconds
 from shardplan.model.model_sharding.options import Options
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
 from shardplan.model.result import OPTIMALITY_TOLERANCE, Limits, Progress
 from shardplan.model.sharding.evaluate import evaluate
 from shardplan.model.sharding.problem import Choice, ShardingProblem
@@ -18,7 +18,7 @@ from shardplan.model.units import format_bytes
 from shardplan.solvers.core.search import Constraint, Search
 from shardplan.solvers.sharding.planner import PLANNER
 
-ModelSearch = Search[ModelProblem, ModelPlan]
+ModelSearch = Search[ModelShardingProblem, ModelShardingPlan]
 
 _PRICES = "memory-prices"
 _TICKS = 1e11
@@ -29,14 +29,17 @@ def search_meshes(search: ModelSearch, method: str, gap: float = OPTIMALITY_TOLE
     """Prices memory on each mesh, then hands those that leave more than `gap` to `method`."""
     meshes = _price_meshes(search)
     for _ in range(2):  # The second round gets the time that settled meshes left over.
-        left = sorted((own for own in meshes if not own.is_settled(gap)), key=lambda own: own.bound)
+        left = sorted(
+            (candidate for candidate in meshes if not candidate.is_settled(gap)),
+            key=lambda candidate: candidate.bound,
+        )
         for done, mesh in enumerate(left):
             mesh.solve(method, gap, share=1 / (len(left) - done))
     if all(mesh.bound == math.inf for mesh in meshes):
         search.refute(_shortfall(search, min(mesh.overflow for mesh in meshes)))
 
 
-def priced_plan(problem: ModelProblem, limits: Limits) -> ModelPlan | None:
+def priced_plan(problem: ModelShardingProblem, limits: Limits) -> ModelShardingPlan | None:
     """The best plan that prices on memory give, with no solver to follow."""
     search = Search(problem, model_evaluate.evaluate, limits)
     _price_meshes(search)
@@ -48,10 +51,12 @@ def _price_meshes(search: ModelSearch) -> list["_MeshSearch"]:
     for options in search.problem.options.values():
         meshes.append(_MeshSearch(search, options, peers=meshes))
     # The mesh of the best baseline is likely to give a plan that rules out the others early.
-    meshes.sort(key=lambda own: not (search.plan and search.plan.mesh == own.options.mesh))
+    meshes.sort(
+        key=lambda candidate: not (search.plan and search.plan.mesh == candidate.options.mesh)
+    )
     for mesh in meshes:
         mesh.raise_bound()
-    for mesh in sorted(meshes, key=lambda own: own.bound):
+    for mesh in sorted(meshes, key=lambda candidate: candidate.bound):
         mesh.fill_memory()
     return meshes
 
@@ -135,7 +140,7 @@ class _UnrolledSearch(Search[ShardingProblem, Choice]):
         mesh.prove(self.bound * self._tick)
 
     def _translated(
-        self, rule: Constraint[ModelProblem, ModelPlan]
+        self, rule: Constraint[ModelShardingProblem, ModelShardingPlan]
     ) -> Constraint[ShardingProblem, Choice]:
         pairwise, model, post = self._mesh.pairwise, self._mesh.search.problem, rule.post
 

@@ -12,6 +12,7 @@ MEMORY_STEPS = 2**30
 
 
 def limit_memory(assignment: Assignment) -> None:
+    """Adds the constraints that keep each device within its capacity under every workload."""
     problem = assignment.problem
     for device, capacity in enumerate(problem.capacities):
         if capacity is None:

@@ -16,7 +16,7 @@ from shardplan.solvers.core.linear import Expr, LinearModel, total
 from shardplan.solvers.core.search import Search
 from shardplan.solvers.placement.assignment import Assignment
 from shardplan.solvers.placement.capacity import limit_memory
-from shardplan.solvers.placement.objective import Timing
+from shardplan.solvers.placement.objective import WorkloadCost
 from shardplan.solvers.placement.pipeline import require_pipeline, stage_orders, with_twins_in_order
 
 PlacementSearch = Search[PlacementProblem, Placement]
@@ -93,7 +93,7 @@ class PlacementFormulation:
         horizon = _TICKS_PER_TERM * num_terms
         self.unit = (ceiling or 1.0) / horizon
         self.model.objective = total(
-            Timing(self.assignment, workload, self.unit, horizon + 1).cost()
+            WorkloadCost(self.assignment, workload, self.unit, horizon + 1).cost()
             for workload in problem.workloads
         )
 
@@ -106,8 +106,7 @@ def _twins(search: PlacementSearch) -> list[list[int]]:
 
 def _cost_ceiling(problem: PlacementProblem) -> float:
     """A cost that no placement exceeds: the worst of everything, one after another."""
-    devices = range(problem.num_devices)
-    links = {problem.cluster.link(source, target) for source in devices for target in devices}
+    links = problem.cluster.topology.distinct_links
     uses = np.array([0 if t.resident else len(t.readers) + 1 for t in problem.tensors])
     costs = []
     for work in problem.workloads:

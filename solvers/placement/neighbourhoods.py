@@ -1,11 +1,15 @@
-"""Large-neighbourhood search: CP-SAT re-solves a part of the best plan, again and again."""
+"""Large-neighbourhood search (Shaw, 1998): CP-SAT re-solves small parts of the best plan.
+
+All that is outside a part stays fixed, so a part's optimum proves nothing about the whole.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.model.arrays import Ints
 from shardplan.model.placement.bounds import candidates
 from shardplan.model.placement.evaluate import stage_order
-from shardplan.model.placement.problem import Ints, Objective, Placement, PlacementProblem
+from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
 from shardplan.model.placement.timing import device_loads
 from shardplan.model.result import Status
 from shardplan.solvers.core.exact import find_plans

@@ -1,8 +1,14 @@
-"""An exact method for the serial objective when the memory of only one device binds.
+"""The node sweep: exact for the serial objective when the memory of only one device binds.
 
-A device needs its resident bytes plus its peak of live ones. For a range of peaks, allowing the
-highest while charging the lowest leaves a shortest path with one budget. A range whose best path
-does not really fit is split at that path's peak.
+`trellis.py` turns placements into paths, and `budgeted_path.py` finds the cheapest path within a
+budget of bytes that add up along it. But a device needs its resident bytes, which do add up, plus
+its peak of live bytes, which does not. This module closes that gap by branch and bound (Land and
+Doig, 1960) on the peak.
+
+For the placements whose peak lies in some range, allow the top of the range at every step and take
+only its bottom from the budget. That admits all of them that fit, so the cheapest path bounds them.
+If that path really fits, it is the best of the range. If not, the range is split at its peak,
+which rules the path out of both halves. The range with the lowest bound is always explored next.
 """
 
 import heapq
@@ -13,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.heuristics.placement.budgeted_path import BudgetedPaths
-from shardplan.heuristics.placement.trellis import Step, TooWideError, build_trellis
+from shardplan.heuristics.placement.trellis import TooWideError, TrellisStep, build_trellis
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import Objective, PlacementProblem, Transfers
 from shardplan.solvers.placement.formulation import PlacementSearch
@@ -33,7 +39,7 @@ class _Range(NamedTuple):
     width: int
 
 
-def sweep(search: PlacementSearch, share: float = 0.5) -> None:
+def node_sweep(search: PlacementSearch, share: float = 0.5) -> None:
     """Uses up to a share of the remaining time, and returns at once where it does not apply."""
     deadline, problem = monotonic() + share * search.remaining, search.problem
     whole = peak_memory(problem, list(range(problem.num_nodes)))
@@ -54,7 +60,7 @@ def sweep(search: PlacementSearch, share: float = 0.5) -> None:
 
 
 def _explore(
-    search: PlacementSearch, trellis: list[Step], capacity: int, peaks: _Range
+    search: PlacementSearch, trellis: list[TrellisStep], capacity: int, peaks: _Range
 ) -> list[_Range]:
     """Offers the range's best path, and returns what is left to explore."""
     paths = BudgetedPaths(trellis, capacity - peaks.low, peaks.high)

@@ -8,7 +8,7 @@ from shardplan.solvers.core.linear import ZERO, Expr, total, weighted_sum
 from shardplan.solvers.placement.assignment import Assignment
 
 
-class Timing:
+class WorkloadCost:
     """The cost of one workload. Placements that cost more than `horizon` units are left out."""
 
     def __init__(self, assignment: Assignment, workload: Workload, unit: float, horizon: int):
@@ -116,13 +116,13 @@ class Timing:
         pools = self.problem.pools
         for node, finish in enumerate(finishes):
             on = self.on[node]
-            own = weighted_sum((self._times[node][pool], on[pool]) for pool in pools)
-            model.push_up(finish, own)
+            duration = weighted_sum((self._times[node][pool], on[pool]) for pool in pools)
+            model.push_up(finish, duration)
             for device, end in ends.items():
                 model.push_up(finish, end, when=on[device])
             for index in self.problem.reads[node]:
                 if (producer := self.problem.tensors[index].producer) is not None:
-                    model.push_up(finish, finishes[producer] + own)
+                    model.push_up(finish, finishes[producer] + duration)
         for tensor in self.problem.tensors:
             for device, start in starts.items():
                 if tensor.producer is not None:

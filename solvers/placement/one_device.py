@@ -5,8 +5,9 @@ import math
 import numpy as np
 from ortools.graph.python.max_flow import SimpleMaxFlow
 
+from shardplan.model.arrays import Floats
 from shardplan.model.placement.bounds import candidates
-from shardplan.model.placement.problem import Floats, Objective, PlacementProblem, Transfers
+from shardplan.model.placement.problem import Objective, PlacementProblem, Transfers
 from shardplan.model.result import Status
 from shardplan.solvers.core.backend import Request
 from shardplan.solvers.core.cpsat import solve_cpsat
@@ -19,6 +20,7 @@ _MAX_ANCHORS = 300
 
 
 def prove_by_one_device(search: PlacementSearch, share: float) -> None:
+    """Raises the search's bound where this method applies, in a share of the remaining time."""
     problem = search.problem
     applies = problem.objective is Objective.THROUGHPUT and problem.transfers is Transfers.STAGED
     if applies and len(problem.workloads) == 1 and search.plan and not search.finished:

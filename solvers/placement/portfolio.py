@@ -13,7 +13,7 @@ from shardplan.model.result import Status
 from shardplan.solvers.core.exact import solve_by_cases
 from shardplan.solvers.placement.formulation import PlacementSearch, formulations
 from shardplan.solvers.placement.neighbourhoods import search_neighbourhoods
-from shardplan.solvers.placement.node_sweep import sweep
+from shardplan.solvers.placement.node_sweep import node_sweep
 from shardplan.solvers.placement.one_device import prove_by_one_device
 from shardplan.solvers.placement.shortfall import explain_infeasibility
 
@@ -25,6 +25,7 @@ _MAX_REVISIONS = 300
 def whole_model(
     search: PlacementSearch, method: str, share: float = 1.0, workers: int | None = None
 ) -> None:
+    """Gives the complete formulation to `method`, "cpsat" or "mip", for a share of the time."""
     if not search.finished:
         solve_by_cases(search, formulations(search), method, share, workers)
         if search.status is Status.INFEASIBLE:
@@ -32,7 +33,8 @@ def whole_model(
 
 
 def auto(search: PlacementSearch) -> None:
-    sweep(search)
+    """Improves the search's plan and bound by the methods that suit its size and objective."""
+    node_sweep(search)
     problem, workers = search.problem, search.limits.workers
     size = len(problem.groups) * problem.num_devices
     # The serial objective has a tight linear relaxation, so it seldom needs anything else.

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from shardplan.heuristics.reshard.plan_graph import GOAL, START, Edge, Node, Space
-from shardplan.heuristics.reshard.shortest_path import Explorer
+from shardplan.heuristics.reshard.plan_graph import GOAL, START, Edge, PlanGraph, Vertex
+from shardplan.heuristics.reshard.shortest_path import AStar
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import StepKind, Steps
 from shardplan.solvers.core.linear import Expr, LinearModel, total, weighted_sum
@@ -21,7 +21,7 @@ class PathFormulation:
     """Has the best plan so far as one edge, and every edge that might lie on a cheaper plan."""
 
     def __init__(self, search: ReshardSearch) -> None:
-        explorer = Explorer(Space(search.problem), search.cost, exhaustive=True)
+        explorer = AStar(PlanGraph(search.problem), search.cost, exhaustive=True)
         explorer.run(math.inf)  # Only the whole graph gives a bound. The driver keeps the deadline.
         self._edges = explorer.edges
         self.model = LinearModel()
@@ -29,7 +29,7 @@ class PathFormulation:
         if (start := search.plan) is not None:
             self._edges.append(Edge(START, GOAL, search.cost, 0, 0, lambda: start))
             self._taken.append(self.model.boolean(hint=True))
-        self._leaving: dict[Node, list[int]] = defaultdict(list)
+        self._leaving: dict[Vertex, list[int]] = defaultdict(list)
         for number, edge in enumerate(self._edges):
             self._leaving[edge.tail].append(number)
         dearest = max((edge.cost for edge in self._edges), default=0)
@@ -43,10 +43,12 @@ class PathFormulation:
 
     def decode(self, values: Sequence[int]) -> Steps:
         steps: Steps = ()
-        node = START
-        while node != GOAL:
-            (edge,) = (self._edges[n] for n in self._leaving[node] if self._taken[n].value(values))
-            steps, node = steps + edge.steps(), edge.head
+        vertex = START
+        while vertex != GOAL:
+            (edge,) = (
+                self._edges[n] for n in self._leaving[vertex] if self._taken[n].value(values)
+            )
+            steps, vertex = steps + edge.steps(), edge.head
         return steps
 
     def cut_off(self, plan: Steps) -> None:
@@ -68,12 +70,14 @@ class PathFormulation:
         return uses
 
     def _form_one_path(self) -> None:
-        entering: dict[Node, list[Expr]] = defaultdict(list)
+        entering: dict[Vertex, list[Expr]] = defaultdict(list)
         for edge, taken in zip(self._edges, self._taken, strict=True):
             entering[edge.head].append(taken)
-        for node in dict.fromkeys([START, GOAL, *entering]):
-            outflow = total(self._taken[number] for number in self._leaving[node])
-            self.model.equal(outflow - total(entering[node]), (node == START) - (node == GOAL))
+        for vertex in dict.fromkeys([START, GOAL, *entering]):
+            outflow = total(self._taken[number] for number in self._leaving[vertex])
+            self.model.equal(
+                outflow - total(entering[vertex]), (vertex == START) - (vertex == GOAL)
+            )
             self.model.at_most(outflow, 1)
 
     def _respect_capacity(self) -> None:
@@ -84,13 +88,13 @@ class PathFormulation:
         prices = (int(edge.cost / self.unit) for edge in self._edges)
         self.model.objective = weighted_sum(zip(prices, self._taken, strict=True))
 
-    def _paths(self, node: Node, steps: Steps) -> list[list[int]]:
-        """Every sequence of edges from `node` to the goal that spells `steps`."""
-        if node == GOAL:
+    def _paths(self, vertex: Vertex, steps: Steps) -> list[list[int]]:
+        """Every sequence of edges from `vertex` to the goal that spells `steps`."""
+        if vertex == GOAL:
             return [] if steps else [[]]
         return [
             [number, *rest]
-            for number in self._leaving[node]
+            for number in self._leaving[vertex]
             if steps[: len(first := self._edges[number].steps())] == first
             for rest in self._paths(self._edges[number].head, steps[len(first) :])
         ]

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from shardplan.heuristics.reshard.baselines import BASELINES
-from shardplan.heuristics.reshard.plan_graph import Space
-from shardplan.heuristics.reshard.shortest_path import Explorer, greedy, improvements, shortest_path
+from shardplan.heuristics.reshard.plan_graph import PlanGraph
+from shardplan.heuristics.reshard.shortest_path import AStar, greedy, improvements, shortest_path
+from shardplan.model.hardware.capacity import with_capacities
 from shardplan.model.reshard.bounds import lower_bound, obstacle
 from shardplan.model.reshard.evaluate import evaluate
-from shardplan.model.reshard.problem import Objective, ReshardProblem, with_capacities
+from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import Steps
 from shardplan.model.result import Status
 from shardplan.solvers.core.driver import Planner
@@ -22,7 +23,7 @@ _WARM_START_SHARE = 0.25
 
 def _auto(search: ReshardSearch) -> None:
     """Shortest-path search settles the problem, unless a user's constraint rejects its plan."""
-    for plan, bound in improvements(Space(search.problem), search.cost, search.deadline):
+    for plan, bound in improvements(PlanGraph(search.problem), search.cost, search.deadline):
         if bound == math.inf:
             return _explain_infeasibility(search)
         _offer(search, plan)
@@ -63,8 +64,8 @@ def _explain_infeasibility(search: ReshardSearch) -> None:
 
 def _plan_with_more_memory(problem: ReshardProblem, extra: int) -> Steps | None:
     cluster = with_capacities(problem.cluster, problem.capacities + extra)
-    space = Space(replace(problem, cluster=cluster, objective=Objective.BYTES))
-    return Explorer(space).run(math.inf, until_found=True)
+    space = PlanGraph(replace(problem, cluster=cluster, objective=Objective.BYTES))
+    return AStar(space).run(math.inf, until_found=True)
 
 
 PLANNER = Planner(

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from shardplan.heuristics.sharding.budget import Budget
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
+from shardplan.model.arrays import Floats
 from shardplan.model.sharding.problem import Choice, ShardingProblem
-from shardplan.model.sharding.ragged import Floats
 from shardplan.solvers.core.linear import ZERO, Expr, LinearModel, total, weighted_sum
 from shardplan.solvers.core.search import Search
 
@@ -28,7 +28,7 @@ class ShardingFormulation:
     """
 
     def __init__(
-        self, network: Network, moments: Iterable[int], hint: Choice | None, ceiling: float
+        self, network: CostNetwork, moments: Iterable[int], hint: Choice | None, ceiling: float
     ) -> None:
         self.model, self.network, self.budget = LinearModel(), network, Budget(network)
         self._allowance = ceiling * (1 + 1e-9) - network.constant
@@ -108,8 +108,10 @@ class ShardingFormulation:
                 column_pairs.append(pair)
                 self._prices.append((cost, pair))
         for variable, classes, pairs in ((tail, rows, by_row), (head, columns, by_column)):
-            for labels, own in zip(classes, pairs, strict=True):
-                self.model.equal(total(own), total(self._picks[variable][s] for s in labels))
+            for labels, joint_picks in zip(classes, pairs, strict=True):
+                self.model.equal(
+                    total(joint_picks), total(self._picks[variable][s] for s in labels)
+                )
 
     def _alike(self, variable: int, table: Floats) -> list[list[int]]:
         """The variable's labels that are still open, grouped by their rows of `table`."""

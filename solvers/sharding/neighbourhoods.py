@@ -1,4 +1,7 @@
-"""Improves a plan by giving CP-SAT small parts of the network. Parts prove nothing."""
+"""Large-neighbourhood search (Shaw, 1998): CP-SAT re-solves small parts of the best plan.
+
+All that is outside a part stays fixed, so a part's optimum proves nothing about the whole.
+"""
 
 from collections.abc import Callable
 from time import monotonic
@@ -8,23 +11,24 @@ from numpy.random import Generator
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.crossover import fusion
 from shardplan.heuristics.sharding.forests import polished
 from shardplan.heuristics.sharding.merging import merged
-from shardplan.model.sharding.ragged import Floats, positions
+from shardplan.model.arrays import Floats
+from shardplan.model.sharding.ragged import positions
 from shardplan.solvers.core.exact import find_plans
 from shardplan.solvers.sharding.formulation import ShardingFormulation
 from shardplan.solvers.sharding.pool import Candidate, Pool
 
-Part = Callable[[Pool, Candidate, int, Generator], Network]
+Part = Callable[[Pool, Candidate, int, Generator], CostNetwork]
 """Makes a network that holds a candidate. A larger size, from 1 up, gives a harder one."""
 
 _SECONDS = 1.5
 _LARGEST = 24
 
 
-def recombination(pool: Pool, centre: Candidate, size: int, random: Generator) -> Network:
+def recombination(pool: Pool, centre: Candidate, size: int, random: Generator) -> CostNetwork:
     """All mixtures with other candidates, which are likelier to be drawn the cheaper they are."""
     ranked = pool.ranked(pool.prices)
     draws = np.argsort(np.arange(1, len(ranked) + 1) * random.random(len(ranked)))[:size]
@@ -32,7 +36,7 @@ def recombination(pool: Pool, centre: Candidate, size: int, random: Generator) -
     return pool.network.contracted(fusion(pool.network, np.array(parents)))
 
 
-def variation(pool: Pool, centre: Candidate, size: int, random: Generator) -> Network:
+def variation(pool: Pool, centre: Candidate, size: int, random: Generator) -> CostNetwork:
     """All mixtures with what local search makes of the candidate at other prices."""
     parents = [centre.labels]
     nearly_full = np.argsort(centre.excess)[::-1]
@@ -45,7 +49,7 @@ def variation(pool: Pool, centre: Candidate, size: int, random: Generator) -> Ne
     return pool.network.contracted(fusion(pool.network, np.array(parents)))
 
 
-def region(pool: Pool, centre: Candidate, size: int, random: Generator) -> Network:
+def region(pool: Pool, centre: Candidate, size: int, random: Generator) -> CostNetwork:
     """The few most promising values of the variables near a random one."""
     network, arcs, count = pool.network, pool.arcs, len(centre.labels)
     width = random.integers(3, 9)

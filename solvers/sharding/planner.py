@@ -3,7 +3,7 @@
 from functools import partial
 
 from shardplan.heuristics.sharding.baselines import cheapest, greedy, least_memory
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.merging import merged
 from shardplan.model.sharding.bounds import lower_bound, obstacle
 from shardplan.model.sharding.evaluate import evaluate
@@ -14,7 +14,7 @@ from shardplan.solvers.sharding.proof import solve_network
 
 
 def _whole_model(search: ShardingSearch, method: str) -> None:
-    solve_network(search, merged(Network.of(search.problem)), method)
+    solve_network(search, merged(CostNetwork.of(search.problem)), method)
 
 
 PLANNER = Planner(

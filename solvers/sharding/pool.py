@@ -7,8 +7,8 @@ import numpy as np
 
 from shardplan.heuristics.sharding.arcs import Arcs
 from shardplan.heuristics.sharding.budget import Budget
-from shardplan.heuristics.sharding.cost_network import Network
-from shardplan.model.sharding.ragged import Floats, Ints
+from shardplan.heuristics.sharding.cost_network import CostNetwork
+from shardplan.model.arrays import Floats, Ints
 from shardplan.solvers.sharding.formulation import ShardingSearch
 
 _CANDIDATES = 200
@@ -44,7 +44,7 @@ class Pool:
         For each value, how much worse than its variable's best it looks at the latest prices.
     """
 
-    def __init__(self, search: ShardingSearch, network: Network) -> None:
+    def __init__(self, search: ShardingSearch, network: CostNetwork) -> None:
         self.search, self.network = search, network
         self.arcs, self.budget = Arcs.of(network), Budget(network)
         self.candidates: list[Candidate] = []
@@ -77,8 +77,8 @@ class Pool:
         """Keeps a labelling, and offers it to the search if it is the best so far."""
         new = Candidate(labels, self.network.cost(labels), self.budget.excess(labels))
         with self._lock:
-            twins = (old for old in self.candidates if old.cost == new.cost)
-            if new.cost == np.inf or any(np.array_equal(old.excess, new.excess) for old in twins):
+            reverse = (old for old in self.candidates if old.cost == new.cost)
+            if new.cost == np.inf or any(np.array_equal(old.excess, new.excess) for old in reverse):
                 return new
             self.candidates = [*self.candidates, new][-_CANDIDATES:]
             promising = not new.overflow and (self.best is None or new.cost < self.best.cost)

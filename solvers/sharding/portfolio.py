@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.kernel import INTERPRETED_ENTRIES
 from shardplan.solvers.sharding.formulation import ShardingSearch
 from shardplan.solvers.sharding.neighbourhoods import (
@@ -38,7 +38,8 @@ class Method(Protocol):
 
 
 def solve_by_portfolio(search: ShardingSearch) -> None:
-    network = reduced_or_refuted(search, Network.of(search.problem))
+    """Improves the search's plan and bound until they meet or the time is up."""
+    network = reduced_or_refuted(search, CostNetwork.of(search.problem))
     if network is None:
         return
     if len(network.costs) + 2 * len(network.tables) < INTERPRETED_ENTRIES:

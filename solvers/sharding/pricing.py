@@ -1,15 +1,20 @@
-"""Replaces the memory limit by prices, which gives both a bound and good candidates."""
+"""Lagrangian relaxation of the memory limit, with prices from column generation.
+
+With a price on each byte at each moment, memory is one more cost and the limit can be ignored.
+Message passing then bounds that priced problem, which bounds the real one, and leads to new
+candidate plans. The master LP mixes the candidates, and its duals are the next prices.
+"""
 
 import math
 
 import numpy as np
 from numpy.random import Generator
-from scipy.optimize import linprog
 
 from shardplan.heuristics.sharding.crossover import best_mix
 from shardplan.heuristics.sharding.forests import polished
+from shardplan.heuristics.sharding.master_lp import cheapest_mixture
 from shardplan.heuristics.sharding.message_passing import Messages
-from shardplan.model.sharding.ragged import Floats
+from shardplan.model.arrays import Floats
 from shardplan.solvers.sharding.pool import Candidate, Pool
 
 _ROUNDS = 20
@@ -26,7 +31,7 @@ class Pricing:
     def __init__(self, pool: Pool, random: Generator) -> None:
         self._pool, self._random = pool, random
         self._messages = Messages(pool.arcs)
-        self._blend = _Blend(pool)
+        self._master = _Master(pool)
         self._bound, self._dearest = 0.0, pool.network.dearest() + 1
         self._gaps: list[float] = []
 
@@ -47,7 +52,7 @@ class Pricing:
         self._prove(prices, costs)
         self._generate(prices, costs)
         if pool.candidates:
-            estimate, duals = self._blend.solve()
+            estimate, duals = self._master.solve()
             pool.prices = (pool.prices + duals) / 2
             self._gaps.append(max(estimate - self._bound, 1e-7 * estimate))
 
@@ -74,7 +79,7 @@ class Pricing:
         pool.add(polished(pool.arcs, costs, labels, self._random, _MOVES), "prices")
 
 
-class _Blend:
+class _Master:
     """The linear program for the cheapest weighted mean of candidates that fits.
 
     It may overflow at a penalty, which grows while it does. Moments are added as they overflow.
@@ -91,21 +96,15 @@ class _Blend:
         pool, moments = self._pool, self._moments
         columns = [*self._used, *pool.candidates]
         costs = np.array([column.cost for column in columns])
-        money, space = max(costs.min(), 1.0), max(pool.network.problem.limit or 0, 1)
+        cost_unit, memory_unit = max(costs.min(), 1.0), max(pool.network.problem.limit or 0, 1)
         while True:
-            excesses = np.array([column.excess[moments] for column in columns]).T / space
-            solution = linprog(
-                np.r_[np.minimum(costs / money, 1e9), self._penalty],
-                A_ub=np.c_[excesses, -np.ones(len(moments))],
-                b_ub=np.zeros(len(moments)),
-                A_eq=[np.r_[np.ones(len(columns)), 0]],
-                b_eq=[1],
-            )
-            if not solution.success or solution.x is None or solution.fun is None:
+            excesses = np.array([column.excess[moments] for column in columns]).T / memory_unit
+            mixture = cheapest_mixture(np.minimum(costs / cost_unit, 1e9), excesses, self._penalty)
+            if mixture is None:
                 return float(costs.max()), pool.prices
-            shares, overflow = solution.x[:-1], solution.x[-1]
+            shares, overflow = mixture.shares, mixture.overflow
             used = np.flatnonzero(shares > 0)
-            excess = np.sum([shares[i] * columns[i].excess for i in used], axis=0) / space
+            excess = np.sum([shares[i] * columns[i].excess for i in used], axis=0) / memory_unit
             if excess.max(initial=0) <= overflow + 1e-7 or excess.argmax() in moments:
                 break
             moments.append(int(excess.argmax()))
@@ -113,5 +112,5 @@ class _Blend:
         if overflow > 0:
             self._penalty = min(4 * self._penalty, 1e12)
         duals = np.zeros_like(pool.prices)
-        duals[moments] = np.maximum(-solution.ineqlin.marginals, 0) * money / space
-        return solution.fun * money, duals
+        duals[moments] = mixture.prices * cost_unit / memory_unit
+        return mixture.cost * cost_unit, duals

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from shardplan.heuristics.sharding.budget import Budget
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.solvers.core.exact import solve_by_cases
 from shardplan.solvers.sharding.formulation import ShardingFormulation, ShardingSearch
@@ -15,7 +15,7 @@ _MOST_PAIRS = 150_000
 """Larger models are tried only if half the time has passed without a plan."""
 
 
-def reduced_or_refuted(search: ShardingSearch, network: Network) -> Network | None:
+def reduced_or_refuted(search: ShardingSearch, network: CostNetwork) -> CostNetwork | None:
     """A user's constraint may rule out the value that dominates another, so then both stay."""
     smaller = reduced(network, dominance=not search.constraints)
     if smaller is None and search.plan is None:
@@ -25,7 +25,7 @@ def reduced_or_refuted(search: ShardingSearch, network: Network) -> Network | No
 
 def solve_network(
     search: ShardingSearch,
-    network: Network,
+    network: CostNetwork,
     method: str,
     moments: Iterable[int] = (),
     share: float = 1.0,

@@ -7,25 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, sparse
 
+from shardplan.model.arrays import Floats
+from shardplan.model.hardware.topology import Port
 from shardplan.model.layouts.boxes import volume
-from shardplan.model.reshard.evaluate import overflows
-from shardplan.model.weight_sync.ports import Port, Ports
-from shardplan.model.weight_sync.problem import Delivery, ManyProblem
-
-Floats = NDArray[np.float64]
+from shardplan.model.weight_sync.problem import Delivery, SyncProblem
 
 _LP_SECONDS = 5.0
 _linprog: Any = optimize.linprog  # Its type stubs leave out sparse matrices.
 
 
-def obstacle(problem: ManyProblem) -> str | None:
-    for moment, resident in zip(("start", "end"), problem.resident, strict=True):
-        for reason in overflows(problem, resident, " for its tiles"):
-            return f"the arrays do not fit at the {moment}: {reason}"
-    return None
-
-
-def lower_bound(problem: ManyProblem) -> float:
+def lower_bound(problem: SyncProblem) -> float:
     """One latency, plus a weighted mean of the ports' loads under the routes that minimise it.
 
     Any weights give a bound, so its truth does not rest on the linear program that picks them.
@@ -33,13 +24,14 @@ def lower_bound(problem: ManyProblem) -> float:
     demands = _demands(problem)
     if not demands:
         return 0.0
-    ports, numbers = Ports(problem.cluster), dict[Port, int]()
+    topology = problem.cluster.topology
+    numbers: dict[Port, int] = {}
     routes = [(d, route, size) for d, size in demands.items() for route in d.routes()]
     rows, columns, seconds = zip(
         *(
             (numbers.setdefault(port, len(numbers)), column, size * per_byte)
             for column, (delivery, route, size) in enumerate(routes)
-            for port, per_byte in ports.seconds_per_byte(delivery, route).items()
+            for port, per_byte in delivery.seconds_per_byte(route, topology).items()
         ),
         strict=True,
     )
@@ -47,11 +39,11 @@ def lower_bound(problem: ManyProblem) -> float:
     firsts = np.cumsum([0, *(len(delivery.routes()) for delivery in demands)])
     weighted = _port_weights(loads, firsts) @ loads
     pairs = {hop[1:] for delivery, route, _ in routes for hop in delivery.hops(route)}
-    latency = min(ports.between(*pair)[0].latency for pair in pairs)
+    latency = min(topology.link(*pair).latency for pair in pairs)
     return float(latency + np.minimum.reduceat(weighted, firsts[:-1]).sum())
 
 
-def _demands(problem: ManyProblem) -> Counter[Delivery]:
+def _demands(problem: SyncProblem) -> Counter[Delivery]:
     """The bytes of all deliveries between the same devices, with the box left out."""
     demands: Counter[Delivery] = Counter()
     for template, count in Counter(p.template for p in problem.parcels if p.is_first).items():

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.model.layouts.layout import Ints
-from shardplan.model.weight_sync.evaluate import Copies, Routing, Schedule, copies
-from shardplan.model.weight_sync.ports import Port, Ports
-from shardplan.model.weight_sync.problem import ManyProblem, Parcel, Template
+from shardplan.model.arrays import Ints
+from shardplan.model.hardware.topology import Port
+from shardplan.model.weight_sync.evaluate import Copies, Routing, SyncPlan, copies
+from shardplan.model.weight_sync.problem import Parcel, SyncProblem, Template
 from shardplan.solvers.core.linear import ONE, ZERO, Expr, LinearModel, total, weighted_sum
 from shardplan.solvers.core.search import Search
 
-ManySearch = Search[ManyProblem, Schedule]
+SyncSearch = Search[SyncProblem, SyncPlan]
 
 _TIME_UNITS = 2**32
 """The largest term costs this many units, so rounding down loses far less than the tolerance."""
@@ -60,10 +60,10 @@ class _Pick(NamedTuple):
 class WaveFormulation:
     """Without a window, it has every schedule and gives bounds. With one, it gives plans only."""
 
-    def __init__(self, search: ManySearch, window: Window | None = None) -> None:
+    def __init__(self, search: SyncSearch, window: Window | None = None) -> None:
         self._problem, self._start, self._window = search.problem, search.plan, window
         self._waves = window.waves if window else range(_enough_waves(search))
-        self._ports = Ports(search.problem.cluster)
+        self._topology = search.problem.cluster.topology
         self._option = cache(self._make_option)
         self.model = LinearModel()
         self._in_wave: list[dict[int, Expr]] = []
@@ -77,16 +77,18 @@ class WaveFormulation:
             self._respect_capacity(round_, carried)
         self.unit = self._minimise_link_time(rounds.values())
 
-    def decode(self, values: Sequence[int]) -> Schedule:
-        waves = [next(w for w, on in own.items() if on.value(values)) for own in self._in_wave]
+    def decode(self, values: Sequence[int]) -> SyncPlan:
+        waves = [
+            next(w for w, on in by_wave.items() if on.value(values)) for by_wave in self._in_wave
+        ]
         numbers: dict[Routing, int] = {}
         routed_by = []
         for picks in self._picks:
             taken = (pick.option.routes for pick in picks if pick.literal.value(values))
             routed_by.append(numbers.setdefault(tuple(chain(*taken)), len(numbers)))
-        return Schedule(tuple(routed_by), tuple(numbers), tuple(waves))
+        return SyncPlan(tuple(routed_by), tuple(numbers), tuple(waves))
 
-    def cut_off(self, plan: Schedule) -> None:
+    def cut_off(self, plan: SyncPlan) -> None:
         literals = []
         for number, wave in enumerate(plan.waves):
             literals.append(self._in_wave[number].get(wave, ZERO))
@@ -181,8 +183,8 @@ class WaveFormulation:
             for port, seconds in load.seconds.items():
                 terms[port].append((seconds, count))
             for pair in load.pairs:
-                link, ports = self._ports.between(*pair)
-                for port in ports:
+                link = self._topology.link(*pair)
+                for port in self._topology.ports(*pair):
                     causes[port, None if port.is_host else pair, link.latency][load] = None
 
         @cache
@@ -210,21 +212,21 @@ class WaveFormulation:
         seconds: dict[Port, float] = defaultdict(float)
         rows = moving.rows.tolist()
         for sender, receiver, size in rows:
-            link, ports = self._ports.between(sender, receiver)
-            for port in ports:
+            link = self._topology.link(sender, receiver)
+            for port in self._topology.ports(sender, receiver):
                 seconds[port] += size / link.bandwidth
         pairs = {(sender, receiver) for sender, receiver, _ in rows}
         return _Load(moving.buffers(len(self._problem.cluster)), seconds, pairs)
 
 
-def whole_model_size(search: ManySearch) -> int:
+def whole_model_size(search: SyncSearch) -> int:
     """About the number of Booleans in a formulation without a window."""
     counts = Counter(parcel.template for parcel in search.problem.parcels)
     routes = sum(n * (1 + sum(len(d.routes()) for d in t.deliveries)) for t, n in counts.items())
     return routes * _enough_waves(search)
 
 
-def _enough_waves(search: ManySearch) -> int:
+def _enough_waves(search: SyncSearch) -> int:
     """A wave for each parcel, and where there are relays, an empty one to let them finish."""
     parcels = search.problem.parcels
     if search.constraints:  # They may ask for any empty wave that the evaluator allows.

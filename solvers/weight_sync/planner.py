@@ -6,12 +6,12 @@ from functools import partial
 from shardplan.heuristics.weight_sync.packing import direct, greedy, one_by_one
 from shardplan.heuristics.weight_sync.routing import balanced_routes
 from shardplan.model.result import Status
-from shardplan.model.weight_sync.evaluate import Schedule, evaluate
+from shardplan.model.weight_sync.evaluate import SyncPlan, evaluate, obstacle
 from shardplan.solvers.core.driver import Planner
 from shardplan.solvers.core.exact import find_plans, solve_exactly
-from shardplan.solvers.weight_sync.bounds import lower_bound, obstacle
+from shardplan.solvers.weight_sync.bounds import lower_bound
 from shardplan.solvers.weight_sync.formulation import (
-    ManySearch,
+    SyncSearch,
     WaveFormulation,
     Window,
     whole_model_size,
@@ -25,7 +25,7 @@ _WORTHWHILE = 1e-3
 """Windows go on while the gap, and the gain of the last sweep, are above this share."""
 
 
-def _solve(search: ManySearch, method: str) -> None:
+def _solve(search: SyncSearch, method: str) -> None:
     if whole_model_size(search) <= (_WHOLE_MODEL_LIMIT if search.plan else _HOPELESS):
         solve_exactly(search, WaveFormulation, method)
     elif search.plan:
@@ -34,14 +34,14 @@ def _solve(search: ManySearch, method: str) -> None:
         _explain_infeasibility(search)
 
 
-def _explain_infeasibility(search: ManySearch) -> None:
+def _explain_infeasibility(search: SyncSearch) -> None:
     routed = balanced_routes(search.problem)
     apart = tuple(range(0, 2 * len(routed.routed_by), 2))
-    verdict = evaluate(search.problem, Schedule(routed.routed_by, routed.routings, apart))
+    verdict = evaluate(search.problem, SyncPlan(routed.routed_by, routed.routings, apart))
     search.refute(f"no schedule fits in memory: one array at a time, {verdict.violations[0]}")
 
 
-def _sweep_windows(search: ManySearch, method: str) -> None:
+def _sweep_windows(search: SyncSearch, method: str) -> None:
     rng, before = random.Random(search.limits.seed), float("inf")
     while search.cost * (1 - _WORTHWHILE) > search.bound and search.cost < before * (
         1 - _WORTHWHILE
@@ -53,7 +53,7 @@ def _sweep_windows(search: ManySearch, method: str) -> None:
                 find_plans(search, formulation, method, _WINDOW_SECONDS)
 
 
-def _window(plan: Schedule, turn: int, rng: random.Random) -> Window:
+def _window(plan: SyncPlan, turn: int, rng: random.Random) -> Window:
     """Neighbouring waves. The first turn takes the end, where relays hide behind nothing."""
     stop = min(plan.num_waves + 1, 2 * len(plan.waves))
     stop = rng.randint(min(_WINDOW_WAVES, stop), stop) if turn else stop

@@ -14,6 +14,8 @@ from .api.reshard_arrays import (
     reshard_with_intermediate_sharding as reshard_with_intermediate_sharding,
 )
 from .api.reshard_arrays import transfers as transfers
+from .api.reshard_call import reshard as reshard
+from .api.shard_call import shard as shard
 from .batch.generate import generate_graph as generate_graph
 from .batch.results import read_history as read_history
 from .batch.results import read_results as read_results
@@ -23,8 +25,8 @@ from .model.communication.sweep import Sweep as Sweep
 from .model.errors import InputError as InputError
 from .model.errors import ShardplanError as ShardplanError
 from .model.hardware.cluster import Cluster as Cluster
-from .model.hardware.cluster import Device as Device
-from .model.hardware.cluster import Link as Link
+from .model.hardware.device import Device as Device
+from .model.hardware.device import Link as Link
 from .model.layouts.layout import Layout as Layout
 from .model.layouts.layout import Mesh as Mesh
 from .model.placement.problem import PlacementProblem as PlacementProblem
@@ -39,8 +41,6 @@ from .planners.placement.call import from_networkx as from_networkx
 from .planners.placement.call import place as place
 from .planners.placement.call import to_networkx as to_networkx
 from .planners.placement.onnx.outputs import profile as profile
-from .planners.reshard.kind import reshard as reshard
-from .planners.sharding.kind import shard as shard
 from .report.summary import summarize as summarize
 from .report.writing import write_report as write_report
 from .runtime.compare import RunReport as RunReport

@@ -12,9 +12,9 @@ from matplotlib.image import imread
 
 import shardplan
 from shardplan import generate_graph, report
+from shardplan.api.reshard_call import reshard
+from shardplan.api.shard_call import shard
 from shardplan.planners.placement.views import timeline
-from shardplan.planners.reshard.kind import reshard
-from shardplan.planners.sharding.kind import shard
 from shardplan.report.figures import colour
 from tests.batch.test_summary import STORED
 from tests.conftest import EXAMPLES, TINY_LLAMA

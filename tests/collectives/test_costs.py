@@ -47,7 +47,7 @@ def test_simulator_counts_what_the_model_predicts(cluster, groups, collective):
         return getattr(world.split(groups), collective)(matrix(world.rank, taken // 3), **options)
 
     outcomes = []
-    for algorithm in algorithms(collective, costs.networks(groups)[0].hosts):
+    for algorithm in algorithms(collective, costs.topologies(groups)[0].hosts):
         outcomes.append(simulator.run(program, [algorithm] * simulator.size))
         price, usage = costs.price(collective, groups, 4 * count, algorithm, root), simulator.usage
         assert usage.predicted_seconds == pytest.approx(price.seconds, rel=1e-9, abs=0)

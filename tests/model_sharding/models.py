@@ -5,7 +5,7 @@ import onnx
 
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.model.model_sharding.dataflow import Dataflow
-from shardplan.model.model_sharding.problem import ModelProblem, all_meshes
+from shardplan.model.model_sharding.problem import ModelShardingProblem, all_meshes
 from shardplan.planners.cluster_arguments import load_cluster
 from shardplan.planners.model_sharding.inputs import sharded_graph
 from tests.onnx_models import write_model
@@ -14,7 +14,7 @@ from tests.onnx_models import write_model
 def problem_of(path, cluster="4xh100", memory=None, dims=None):
     devices = load_cluster(cluster, memory=memory)
     flow = Dataflow(sharded_graph(OnnxModel(path), dims or {}))
-    return ModelProblem(flow, devices, all_meshes(len(devices)))
+    return ModelShardingProblem(flow, devices, all_meshes(len(devices)))
 
 
 def weight_bytes(path):

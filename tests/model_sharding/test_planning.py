@@ -13,7 +13,7 @@ from shardplan import shard
 from shardplan.heuristics.model_sharding.conversions import converter
 from shardplan.heuristics.model_sharding.memory_prices import PriceSearch
 from shardplan.heuristics.model_sharding.pairwise import Pairwise
-from shardplan.heuristics.model_sharding.repeated import Menu, RepeatedProblem
+from shardplan.heuristics.model_sharding.repeated import OptionCosts, RepeatedProblem
 from shardplan.model.model_sharding.evaluate import evaluate
 from shardplan.model.model_sharding.tiling import can_become, serves, tilings
 from shardplan.solvers.core.driver import solve
@@ -25,7 +25,7 @@ from tests.onnx_models import write_model
 
 def random_repeated_problem(rng):
     """Seven nodes that share three menus, on a graph that may be too dense to fold exactly."""
-    menus = [Menu(rng.uniform(0, 1, 3), rng.integers(0, 2**36, 3)) for _ in range(3)]
+    menus = [OptionCosts(rng.uniform(0, 1, 3), rng.integers(0, 2**36, 3)) for _ in range(3)]
     tables = [np.where(rng.random((3, 3)) < 0.15, np.inf, rng.random((3, 3))) for _ in range(3)]
     edges = np.array([rng.choice(7, 2, replace=False) for _ in range(rng.integers(4, 18))])
     intervals, uses = np.sort(rng.integers(0, 5, (7, 2))), rng.integers(0, 3, len(edges))
@@ -49,7 +49,7 @@ def test_the_highest_prices_do_not_round_the_bound_above_the_optimum():
     """The only plan that fits costs 2 us and fills the memory exactly."""
     no_edges = np.empty((0, 2), np.int64)
     for limit in range(2**34, 2**34 + 10**9, 10**8):
-        menu = Menu(np.array([2e-6, 0]), np.array([limit, 2 * limit]))
+        menu = OptionCosts(np.array([2e-6, 0]), np.array([limit, 2 * limit]))
         shape = np.array([0]), np.array([[0, 1]]), [], no_edges[:, 0], no_edges
         search = PriceSearch(RepeatedProblem([menu], *shape, limit))
         search.raise_bound(stop=lambda: False)

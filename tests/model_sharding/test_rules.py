@@ -16,7 +16,7 @@ from shardplan.model.layouts.layout import Mesh
 from shardplan.model.model_sharding.dataflow import Dataflow
 from shardplan.model.model_sharding.equation import Equation
 from shardplan.model.model_sharding.program import Compute
-from shardplan.model.model_sharding.rewrite import Piece
+from shardplan.model.model_sharding.rewrite import LocalOperator
 from shardplan.model.model_sharding.rules import RULES
 from shardplan.model.model_sharding.strategies import strategies
 from shardplan.model.model_sharding.tiling import PARTIAL, to_layout
@@ -140,12 +140,12 @@ def random_array(value, rng, op_type):
     return np.asarray(rng.integers(low, high, value.shape), value.dtype)
 
 
-def run_piece(piece, tiles, fragments, sessions):
+def run_piece(local, tiles, fragments, sessions):
     instructions = [
-        Compute(step, piece.values, tuple(c for c in piece.constants if c.name in step.inputs))
-        for step in piece.operators
+        Compute(step, local.values, tuple(c for c in local.constants if c.name in step.inputs))
+        for step in local.operators
     ]
-    ends = ([piece.values[name] for name in names] for names in (tiles, piece.own.outputs))
+    ends = ([local.values[name] for name in names] for names in (tiles, local.on_tiles.outputs))
     model = ir.to_proto(fragments.build(instructions, *ends, {})).SerializeToString()
     return list(sessions(model).run(tiles).values())
 
@@ -167,12 +167,12 @@ def test_every_strategy_gives_the_operators_own_result(case, tmp_path):
         for strategy in found:
             totals = [np.zeros(value.shape) for value in task.results]
             for device in mesh.devices:
-                piece = Piece(task, strategy, mesh, device)
-                operands = zip(piece.own.inputs, task.operands, strategy.inputs, strict=True)
+                local = LocalOperator(task, strategy, mesh, device)
+                operands = zip(local.on_tiles.inputs, task.operands, strategy.inputs, strict=True)
                 tiles = {
                     n: np.array(arrays[v.name][box(v, t, device)]) for n, v, t in operands if n
                 }
-                results = run_piece(piece, tiles, fragments, sessions)
+                results = run_piece(local, tiles, fragments, sessions)
                 for total, value, tiling, tile in zip(
                     totals, task.results, strategy.outputs, results, strict=True
                 ):

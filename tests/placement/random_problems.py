@@ -8,7 +8,8 @@ import random
 import numpy as np
 import pytest
 
-from shardplan.model.hardware.cluster import Cluster, Device, Link
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.device import Device, Link
 from shardplan.model.placement.evaluate import evaluate
 from shardplan.model.placement.memory import peak_memory
 from shardplan.model.placement.problem import (

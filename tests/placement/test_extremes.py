@@ -7,7 +7,8 @@ import pytest
 
 import shardplan
 from shardplan.model.errors import InputError
-from shardplan.model.hardware.cluster import Cluster, Device
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.device import Device
 from shardplan.planners.placement.json_format import decode_problem
 
 

@@ -14,7 +14,8 @@ from shardplan.heuristics.placement.annealing import Annealer
 from shardplan.heuristics.placement.dp import PipelinePlanner, dp
 from shardplan.heuristics.placement.flat import flatten
 from shardplan.heuristics.placement.heft import heft
-from shardplan.model.hardware.cluster import Cluster, Device, Link
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.device import Device, Link
 from shardplan.model.placement.bounds import lower_bound
 from shardplan.model.placement.evaluate import evaluate
 from shardplan.model.placement.problem import Memory, Objective

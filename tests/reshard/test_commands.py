@@ -12,12 +12,12 @@ from shardplan.api.reshard_arrays import (
     find_intermediate_sharding,
     reshard_with_intermediate_sharding,
 )
+from shardplan.api.reshard_call import reshard
 from shardplan.formats.shardings import as_layout
 from shardplan.model.errors import InputError, ShardplanError
 from shardplan.model.layouts.layout import Layout, Mesh
 from shardplan.model.reshard.steps import StepKind
 from shardplan.model.result import Status
-from shardplan.planners.reshard.kind import reshard
 from shardplan.runtime.sharded_array import ShardedArray
 from tests.conftest import EXAMPLES
 from tests.reshard.cases import seeds

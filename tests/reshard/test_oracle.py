@@ -7,6 +7,7 @@ import random
 import networkx as nx
 import pytest
 
+from shardplan.api.reshard_call import reshard
 from shardplan.formats.cluster import read_cluster
 from shardplan.heuristics.reshard.make_steps import collective, permute
 from shardplan.model.layouts.layout import Layout, Mesh
@@ -15,7 +16,6 @@ from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.rules import fault
 from shardplan.model.reshard.steps import StepKind, as_groups
 from shardplan.model.result import Status
-from shardplan.planners.reshard.kind import reshard
 from tests.reshard.cases import random_layout, seeds
 
 SHAPE = (3 * 2**18, 3 * 2**18)  # 2.5 TB, where a solver's coefficients are at risk.

@@ -6,10 +6,10 @@ import statistics
 import pytest
 
 import shardplan
+from shardplan.api.reshard_call import reshard
 from shardplan.formats.shardings import as_layout, encode_layout
 from shardplan.heuristics.reshard.pathways import NoIntermediateShardingError, pathways_intermediate
 from shardplan.model.reshard.bounds import byte_floor
-from shardplan.planners.reshard.kind import reshard
 from tests.reshard.cases import checker, load_cases
 
 

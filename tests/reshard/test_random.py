@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import shardplan
+from shardplan.api.reshard_call import reshard
 from shardplan.model.reshard.bounds import lower_bound
 from shardplan.model.reshard.evaluate import step_costs
 from shardplan.model.result import Status
+from shardplan.planners.reshard.executor import apply_steps
 from shardplan.planners.reshard.json_format import encode_problem
-from shardplan.planners.reshard.kind import reshard
 from shardplan.runtime.shard_check import sample
-from shardplan.runtime.sharded_array import ShardedArray, apply_steps
+from shardplan.runtime.sharded_array import ShardedArray
 from shardplan.runtime.simulator import Simulator
 from tests.reshard.cases import checker, larger_tile, random_case, random_cluster, seeds
 

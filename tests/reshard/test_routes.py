@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardplan.formats.cluster import read_cluster
-from shardplan.heuristics.reshard.all_pairs import Router
+from shardplan.heuristics.reshard.all_pairs import AllPairsPaths
 from shardplan.model.communication.cost import CostModel
 from shardplan.model.errors import InputError
 from shardplan.model.layouts.boxes import index
@@ -24,7 +24,7 @@ SOURCES = [*TARGETS, Layout(MESH, ["x", None], "y"), Layout(MESH, [None, None], 
 
 @pytest.fixture(scope="module")
 def router():
-    return Router(CostModel(CLUSTER), MESH, SHAPE, 4)
+    return AllPairsPaths(CostModel(CLUSTER), MESH, SHAPE, 4)
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(SOURCES, TARGETS)), ids=str)

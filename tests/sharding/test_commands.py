@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from shardplan.api.plans import load, save
+from shardplan.api.shard_call import shard
 from shardplan.model.errors import InputError
 from shardplan.model.sharding.problem import ShardingProblem
 from shardplan.planners.sharding import iopddl
-from shardplan.planners.sharding.kind import shard
 from tests.conftest import EXAMPLES
 from tests.sharding.problems import FORBIDDEN, SEEDS, random_problem
 

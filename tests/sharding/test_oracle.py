@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.result import Limits, Status
 from shardplan.model.sharding.evaluate import evaluate
@@ -91,7 +91,7 @@ def test_added_constraint(seed, method):
 
 
 def test_reduction_without_dominance_keeps_every_plan(seed):
-    network = reduced(Network.of(random_problem(seed)), dominance=False)
+    network = reduced(CostNetwork.of(random_problem(seed)), dominance=False)
     for plan, cost in plans(seed).items():
         labels = network.labels(plan)
         assert network.choice(labels) == plan
@@ -101,7 +101,7 @@ def test_reduction_without_dominance_keeps_every_plan(seed):
 def test_prices_parts_and_proof(seed):
     """`auto` hands problems this small straight to CP-SAT, so its methods are stepped here."""
     search, random = new_search(seed), np.random.default_rng(seed)
-    network = reduced(Network.of(search.problem), dominance=False)
+    network = reduced(CostNetwork.of(search.problem), dominance=False)
     if network is None:
         assert not plans(seed)
         return

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from ortools.sat.python import cp_model
 
-from shardplan.heuristics.sharding.cost_network import Network
+from shardplan.api.shard_call import shard
+from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.kernel import INTERPRETED_ENTRIES
 from shardplan.heuristics.sharding.merging import merged
 from shardplan.heuristics.sharding.reduction import reduced
 from shardplan.model.result import Limits
 from shardplan.model.sharding.evaluate import evaluate
 from shardplan.model.sharding.problem import FORBIDDEN, ShardingProblem
-from shardplan.planners.sharding.kind import shard
 from shardplan.solvers.core.backend import Request
 from shardplan.solvers.core.cpsat import new_solver, to_native
 from shardplan.solvers.core.search import Search
@@ -35,7 +35,7 @@ def ladder(seed, count=20, size=5):
 @pytest.mark.parametrize(("seed", "workers"), [(0, 1), (1, 3)])
 def test_auto_agrees_with_the_whole_model(seed, workers):
     problem = ladder(seed)
-    assert 2 * len(reduced(Network.of(problem)).tables) > INTERPRETED_ENTRIES
+    assert 2 * len(reduced(CostNetwork.of(problem)).tables) > INTERPRETED_ENTRIES
     auto = shard(problem, workers=workers, time_limit=60)
     whole = shard(problem, method="mip", time_limit=60)
     assert (auto.status, whole.status, auto.notes) == ("optimal", "optimal", ())
@@ -51,7 +51,7 @@ def test_prices_refute_what_no_single_value_shows():
         [[0, 5]] * 60, [[0, 1]] * 60, [(0, 1)] * 60, edges, [either] * 30, limit=29
     )
     search = Search(problem, evaluate, Limits())
-    pricing = Pricing(Pool(search, reduced(Network.of(problem))), np.random.default_rng(0))
+    pricing = Pricing(Pool(search, reduced(CostNetwork.of(problem))), np.random.default_rng(0))
     for _ in range(12):
         pricing.step()
     assert search.status == "infeasible"
@@ -66,7 +66,7 @@ def test_tied_nodes_become_one_variable():
     problem = ShardingProblem.from_rows(
         costs, costs, [(0, 0)] * 501, edges, [same] * 499 + [parity]
     )
-    network = merged(Network.of(problem))
+    network = merged(CostNetwork.of(problem))
     assert (network.costs + network.constant).tolist() == [1500, 507, 2000, 1007]
     assert network.choice(np.array([3])) == (3,) * 500 + (1,)
 
@@ -75,7 +75,9 @@ def test_warm_start_is_complete_and_feasible():
     problem = ladder(0)
     greedy = shard(problem, method="greedy")
     moments = range(len(problem.timeline.times))
-    formulation = ShardingFormulation(Network.of(problem), moments, greedy.plan, greedy.objective)
+    formulation = ShardingFormulation(
+        CostNetwork.of(problem), moments, greedy.plan, greedy.objective
+    )
     solver = new_solver(Limits(workers=1))
     solver.parameters.fix_variables_to_their_hinted_value = True
     native = to_native(Request(formulation.model, Limits(), hinted=True))

@@ -9,14 +9,14 @@ import pytest
 
 import shardplan
 from shardplan.api.reshard_arrays import apply, transfers
+from shardplan.api.reshard_call import reshard
 from shardplan.formats.shardings import encode_layout
 from shardplan.heuristics.weight_sync.packing import one_by_one
 from shardplan.model.errors import InputError
 from shardplan.model.layouts.boxes import extent, index
 from shardplan.model.layouts.layout import Layout, Mesh
 from shardplan.model.result import Limits, Status
-from shardplan.model.weight_sync.evaluate import Schedule, evaluate
-from shardplan.planners.reshard.kind import reshard
+from shardplan.model.weight_sync.evaluate import SyncPlan, evaluate
 from shardplan.runtime.sharded_array import ShardedArray
 from shardplan.solvers.core.exact import find_plans
 from shardplan.solvers.core.search import Search
@@ -96,7 +96,7 @@ def every_schedule(problem):
     routes = ([d.routes() for d in parcel.template.deliveries] for parcel in problem.parcels)
     for routings in itertools.product(*(itertools.product(*each) for each in routes)):
         for waves in itertools.product(range(2 * count), repeat=count):
-            yield Schedule(tuple(range(count)), routings, waves)
+            yield SyncPlan(tuple(range(count)), routings, waves)
 
 
 @pytest.mark.parametrize("seed", seeds(10))

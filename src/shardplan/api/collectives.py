@@ -14,7 +14,8 @@ from shardplan.model.communication.cost import CostModel
 from shardplan.model.communication.fits import Fit
 from shardplan.model.communication.sweep import Sweep
 from shardplan.model.errors import InputError
-from shardplan.model.hardware.cluster import Cluster, Link, uniform_cluster
+from shardplan.model.hardware.cluster import Cluster, uniform_cluster
+from shardplan.model.hardware.device import Link
 from shardplan.planners.cluster_arguments import ClusterLike, load_cluster
 from shardplan.runtime.backends import open_backend, owns_output
 from shardplan.runtime.mpi_environment import launched_size

@@ -1,8 +1,8 @@
 """A result in words and tables, for the terminal and for reports."""
 
-from shardplan.api.plans import AnyResult
 from shardplan.model.units import format_cost
-from shardplan.planners.kind import Table, kind_of
+from shardplan.planners.kind import AnyResult, Table
+from shardplan.planners.registry import kind_of
 
 
 def headline(result: AnyResult) -> str:

@@ -11,11 +11,10 @@ from shardplan.formats.arrays import Arrays, given_arrays, write_arrays
 from shardplan.formats.files import StrPath, check_output, keep_inputs, reading, write_json
 from shardplan.model.errors import InputError, ShardplanError, unknown_name
 from shardplan.model.result import Evaluation, Limits, Result, Status, meets
-from shardplan.planners.kind import Prices, kind_of
+from shardplan.planners.kind import AnyResult, Prices
+from shardplan.planners.registry import kind_of
 from shardplan.runtime.backends import owns_output
 from shardplan.runtime.compare import RunOptions, RunReport
-
-AnyResult = Result[Any, Any]
 
 
 def save(result: AnyResult, path: StrPath) -> None:
@@ -144,16 +143,11 @@ def with_plan(plan: AnyResult | StrPath) -> AnyResult:
     return result
 
 
-def require_problem(result: AnyResult, *types: type) -> None:
-    if not isinstance(result.problem, types):
-        raise InputError(f"this call does not apply to a {result.planner} plan")
-
-
 def _feasible(plan: AnyResult | StrPath) -> AnyResult:
     result = with_plan(plan)
     evaluation = kind_of(result.planner).planner.evaluate(result.problem, result.plan)
-    for violation in evaluation.violations:
-        raise ShardplanError(f"the plan is infeasible: {violation}")
+    if evaluation.violations:
+        raise ShardplanError(f"the plan is infeasible: {evaluation.violations[0]}")
     return result
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from shardplan.api.plans import AnyResult, require_problem, with_plan
+from shardplan.api.plans import with_plan
+from shardplan.api.reshard_call import reshard
 from shardplan.formats.files import StrPath
 from shardplan.formats.shardings import as_layout, encode_layout, is_layout
 from shardplan.formats.trees import flatten, map_tree
@@ -14,13 +15,15 @@ from shardplan.model.layouts.boxes import Shape
 from shardplan.model.layouts.layout import Layout
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.transfers import exchanges
-from shardplan.model.weight_sync.problem import ManyProblem
+from shardplan.model.weight_sync.problem import SyncProblem
 from shardplan.model.weight_sync.transfers import rounds
+from shardplan.planners.kind import AnyResult, require_problem
 from shardplan.planners.reshard import json_format as reshard_json
-from shardplan.planners.reshard.kind import reshard
-from shardplan.planners.weight_sync import json_format as schedule_json
+from shardplan.planners.reshard.executor import apply_steps
+from shardplan.planners.weight_sync import json_format as sync_json
+from shardplan.planners.weight_sync.executor import apply_schedule
 from shardplan.runtime.backends import open_backend
-from shardplan.runtime.sharded_array import ShardedArray, apply_schedule, apply_steps
+from shardplan.runtime.sharded_array import ShardedArray
 
 _NOMINAL_ELEMENTS = 2**28
 """About the size of the array that is planned for when no shape is given."""
@@ -34,12 +37,12 @@ def intermediates(plan: AnyResult | StrPath) -> list[dict[str, Any]]:
 
 def transfers(plan: AnyResult | StrPath, rank: int | None = None) -> list[dict[str, Any]]:
     """The steps of the `transfers` format. With `rank`, only what that device sends or receives."""
-    result: Any = _usable(plan, ReshardProblem, ManyProblem)
+    result: Any = _usable(plan, ReshardProblem, SyncProblem)
     problem = result.problem
     if rank is not None and rank not in range(len(problem.cluster)):
         raise InputError(f"there is no rank {rank} among {len(problem.cluster)} devices")
-    if isinstance(problem, ManyProblem):
-        return schedule_json.encode_rounds(rounds(problem, result.plan, rank), rank)
+    if isinstance(problem, SyncProblem):
+        return sync_json.encode_rounds(rounds(problem, result.plan, rank), rank)
     return reshard_json.encode_exchanges(
         exchanges(problem.shape, problem.source, result.plan), rank
     )
@@ -51,7 +54,7 @@ def apply(plan: AnyResult | StrPath, arrays: Any, *, out: Any = None, backend: s
     A plan for one array takes and returns a `ShardedArray`. A plan for many takes a container of
     them and returns a dict by target name. With `out`, it fills and returns that instead.
     """
-    result: Any = _usable(plan, ReshardProblem, ManyProblem)
+    result: Any = _usable(plan, ReshardProblem, SyncProblem)
     problem, job = result.problem, open_backend(backend, result.problem.cluster)
     if isinstance(problem, ReshardProblem):
         return apply_steps(job, problem, result.plan, arrays, out)
@@ -131,6 +134,6 @@ def _nominal_shape(source: Layout, target: Layout) -> Shape:
 def _usable(plan: AnyResult | StrPath, *kinds: type) -> AnyResult:
     result = with_plan(plan)
     require_problem(result, *kinds)
-    for violation in result.evaluation.violations if result.evaluation else ():
-        raise ShardplanError(f"the plan is infeasible: {violation}")
+    if result.evaluation and result.evaluation.violations:
+        raise ShardplanError(f"the plan is infeasible: {result.evaluation.violations[0]}")
     return result

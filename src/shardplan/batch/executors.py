@@ -16,6 +16,7 @@ _WORKER_SERVERS = Servers()
 
 
 def run_locally(tasks: list[Task], jobs: int) -> Finished:
+    """Yields each task with its record as it finishes, running `jobs` of them at a time."""
     servers = Servers()
     with ThreadPoolExecutor(jobs) as threads:
         try:

@@ -13,6 +13,7 @@ from shardplan.solvers.core.user_methods import import_function
 
 
 def read_method(entry: MethodSchema) -> Method:
+    """A suite's method. A user's function is imported, and its signature checked."""
     name, label = entry.method, entry.label or entry.method
     if ":" not in name and "." not in name:
         if entry.parameters:

@@ -3,6 +3,7 @@
 import csv
 import io
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -87,20 +88,34 @@ def _checked(frame: pd.DataFrame) -> pd.DataFrame:
     for name in _NUMBERS:
         numbers = pd.to_numeric(frame[name], errors="coerce")
         is_bad = frame[name].notna() & ~numbers.between(0, float("inf"), inclusive="left")
-        for index, cell in frame[name][is_bad].items():
-            raise InputError(f"row {index + 1}: {name} must be a number such as 1.5, not {cell!r}")
+        if is_bad.any():
+            row, cell = _first(frame[name], is_bad)
+            raise InputError(f"row {row}: {name} must be a number such as 1.5, not {cell!r}")
         frame[name] = numbers
     for name in ("input", "method", "status"):
-        for index in frame.index[frame[name].isna()]:
-            raise InputError(f"row {index + 1} has no {name}")
+        if frame[name].isna().any():
+            row, _ = _first(frame[name], frame[name].isna())
+            raise InputError(f"row {row} has no {name}")
     frame["status"] = frame["status"].astype(str).str.lower()
-    for index, status in frame["status"][~frame["status"].isin(_STATUSES)].items():
-        raise InputError(f"row {index + 1}: {unknown_name('status', status, _STATUSES)}")
+    is_unknown = ~frame["status"].isin(_STATUSES)
+    if is_unknown.any():
+        row, status = _first(frame["status"], is_unknown)
+        raise InputError(f"row {row}: {unknown_name('status', status, _STATUSES)}")
     has_plan = frame["status"].isin([Status.OPTIMAL, Status.FEASIBLE])
-    for index, status in frame["status"][has_plan != frame["objective"].notna()].items():
-        raise InputError(f"row {index + 1}: its objective does not fit the status {status!r}")
+    disagrees = has_plan != frame["objective"].notna()
+    if disagrees.any():
+        row, status = _first(frame["status"], disagrees)
+        raise InputError(f"row {row}: its objective does not fit the status {status!r}")
     frame["run"] = frame["run"].astype(object)  # Even if empty, it joins the history's.
     frame["instance"] = frame["instance"].astype(object).fillna(frame["input"])
-    for index in frame.index[frame.duplicated(["instance", "method", "seed"])]:
-        raise InputError(f"row {index + 1} repeats the instance, method and seed of an earlier row")
+    is_repeat = frame.duplicated(["instance", "method", "seed"])
+    if is_repeat.any():
+        row, _ = _first(frame["method"], is_repeat)
+        raise InputError(f"row {row} repeats the instance, method and seed of an earlier row")
     return frame
+
+
+def _first(column: pd.Series, is_bad: pd.Series) -> tuple[int, Any]:
+    """The row number, counted from 1, and the content of the first bad cell."""
+    index, cell = next(iter(column[is_bad].items()))
+    return index + 1, cell

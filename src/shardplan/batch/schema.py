@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from shardplan.batch.commands import COMMANDS
 from shardplan.formats.quantities import Bytes, Rate, Seconds
 from shardplan.formats.schema import Schema
 from shardplan.model.errors import InputError, unknown_name
+from shardplan.planners.registry import commands
 
 MAX_GENERATED_NODES = 1_000_000
 
@@ -30,8 +30,8 @@ def _option_names(table: dict[str, T]) -> dict[str, T]:
 
 
 def _command(name: str) -> str:
-    if name.lower() not in COMMANDS:
-        raise InputError(unknown_name("command", name, COMMANDS))
+    if name.lower() not in commands():
+        raise InputError(unknown_name("command", name, commands()))
     return name.lower()
 
 

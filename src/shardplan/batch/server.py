@@ -21,11 +21,11 @@ from typing import IO
 
 import psutil
 
-from shardplan.batch.commands import COMMANDS
 from shardplan.batch.record import Failure, Record
 from shardplan.batch.solving import carry_out
 from shardplan.batch.task import Task
 from shardplan.model.units import format_bytes
+from shardplan.planners.registry import call_of
 
 _SECONDS_BETWEEN_SAMPLES = 0.2
 _LOG_BYTES = 8000
@@ -37,7 +37,7 @@ def serve(client: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             task = client.recv()
-            COMMANDS[task.run.command].load()
+            call_of(task.run.command)
             gc.freeze()  # Or each child's first collection would copy all the imported pages.
             client.send(_supervise(task, client))
 

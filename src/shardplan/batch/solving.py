@@ -7,9 +7,8 @@ import traceback
 from functools import partial
 from typing import Any
 
-from shardplan.api.plans import AnyResult, save
+from shardplan.api.plans import save
 from shardplan.batch.capacity import full_memory, memory_share
-from shardplan.batch.commands import COMMANDS
 from shardplan.batch.generate import generate_graph
 from shardplan.batch.record import Failure, Record
 from shardplan.batch.runs import File, Generated, Run
@@ -18,11 +17,13 @@ from shardplan.batch.task import Task
 from shardplan.formats.files import sha256
 from shardplan.formats.quantities import parse_bytes
 from shardplan.model.errors import InputError, ShardplanError
-from shardplan.planners.kind import kind_of
+from shardplan.planners.kind import AnyResult
+from shardplan.planners.registry import call_of, kind_of
 from shardplan.solvers.core.user_methods import import_function
 
 
 def carry_out(task: Task) -> Record:
+    """Solves one run and saves its plan. A failure becomes a record too."""
     sys.path += [folder for folder in task.import_path if folder not in sys.path]
     try:
         result, capacity = _solve(task.run)
@@ -45,7 +46,7 @@ def _solve(run: Run) -> tuple[AnyResult, int | None]:
     for file in run.files:
         if sha256(file.path) != file.sha256:
             raise InputError(f"{file.path} changed while the batch was running")
-    planner = partial(COMMANDS[run.command].load(), _argument(run.input.content))
+    planner = partial(call_of(run.command), _argument(run.input.content))
     options = {name: _argument(value) for name, value in run.options.items()}
     if (share := memory_share(options.get("memory"))) is not None:
         del options["memory"]

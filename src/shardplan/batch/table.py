@@ -37,8 +37,9 @@ ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
-    own = dict.fromkeys(column for row in rows for column in row if column not in COLUMNS)
-    return [*LEADING, *sorted(own, key=lambda name: name.startswith(OPTION_PREFIX)), *TRAILING]
+    """The columns of `results.csv` for these rows, in order."""
+    added = dict.fromkeys(column for row in rows for column in row if column not in COLUMNS)
+    return [*LEADING, *sorted(added, key=lambda name: name.startswith(OPTION_PREFIX)), *TRAILING]
 
 
 def column_named(name: str, columns: Collection[str]) -> str:
@@ -50,6 +51,7 @@ def column_named(name: str, columns: Collection[str]) -> str:
 
 
 def format_csv(rows: Sequence[Row]) -> str:
+    """The text of `results.csv`."""
     text, columns = io.StringIO(), columns_of(rows)
     lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(text).writerows(map(_as_text, line) for line in lines)

@@ -1,20 +1,19 @@
 """Holds a suite's methods and options against the planner, before anything runs."""
 
+from collections import ChainMap
 from collections.abc import Iterable
-from pkgutil import resolve_name
 from typing import Any, get_type_hints
 
 from pydantic import RootModel, StrictInt
 
 from shardplan.batch.capacity import memory_share
-from shardplan.batch.commands import COMMANDS, Command
 from shardplan.batch.runs import File, Run
 from shardplan.formats.quantities import parse_bytes, parse_headroom
 from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError, located, unknown_name
 from shardplan.model.result import Limits
 from shardplan.planners.cluster_arguments import load_cluster
-from shardplan.planners.kind import kind_of
+from shardplan.planners.registry import call_of, kinds_of
 from shardplan.solvers.core.driver import SolveOptions
 
 _SET_ELSEWHERE = {"input": "inputs", "method": "methods", "seed": "seeds"}
@@ -35,9 +34,10 @@ _CONTAINERS: dict[str, type[RootModel[Any]]] = {
 
 
 def vet(runs: list[Run]) -> None:
-    command = COMMANDS[runs[0].command]
+    """Raises `InputError` for a method or an option that the planner would refuse."""
+    command = runs[0].command
     _check_methods(command, (run for run in runs if not run.method.sources))
-    hints = get_type_hints(command.load()) | get_type_hints(SolveOptions)
+    hints = get_type_hints(call_of(command)) | get_type_hints(SolveOptions)
     known = sorted(hints.keys() - _SET_ELSEWHERE.keys() - _PYTHON_ONLY)
     options = {repr(option): option for run in runs for option in run.options.items()}
     for name, value in options.values():
@@ -50,8 +50,8 @@ def vet(runs: list[Run]) -> None:
             _check_value(command, name, value)
 
 
-def _check_methods(command: Command, runs: Iterable[Run]) -> None:
-    planners = [kind_of(kind).planner for kind in command.kinds]
+def _check_methods(command: str, runs: Iterable[Run]) -> None:
+    planners = [kind.planner for kind in kinds_of(command)]
     known = dict.fromkeys(name for p in planners for name in (*p.strategies, *p.heuristics))
     for run in runs:
         scores_a_split = run.method.name == "start" and "start" in run.options
@@ -66,9 +66,10 @@ def _check_type(value: Any, hint: Any) -> None:
             raise InputError(f"expected {expected}, not {value!r:.60}{advice}")
 
 
-def _check_value(command: Command, name: str, value: Any) -> None:
-    if name in command.parsers:
-        resolve_name(command.parsers[name])(value)
+def _check_value(command: str, name: str, value: Any) -> None:
+    parsers = ChainMap(*(dict(kind.option_parsers) for kind in kinds_of(command)))
+    if name in parsers:
+        parsers[name](value)
     elif name in _CONTAINERS:
         validate(_CONTAINERS[name], value)
     elif name in ("time_limit", "workers"):

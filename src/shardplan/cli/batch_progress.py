@@ -15,6 +15,7 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 def tally(state: BatchState) -> str:
+    """How many runs ended in each way, as in "3 optimal, 1 timeout"."""
     return ", ".join(f"{count} {status}" for status, count in state.statuses.most_common())
 
 

@@ -12,12 +12,12 @@ from rich import box, progress, table
 from rich.console import Console
 
 from shardplan.api.overview import headline, result_tables
-from shardplan.api.plans import AnyResult, save
+from shardplan.api.plans import save
 from shardplan.cli.options import given
 from shardplan.formats.files import check_output
 from shardplan.formats.plan import summary
 from shardplan.model.result import Progress
-from shardplan.planners.kind import Table
+from shardplan.planners.kind import AnyResult, Table
 
 _SECONDS_BETWEEN_LINES = 1.0
 
@@ -66,11 +66,13 @@ def print_json(document: Mapping[str, Any]) -> None:
 
 
 def print_notes(notes: Iterable[str]) -> None:
+    """Prints notes on standard error, so that standard output stays the result."""
     for note in notes:
         click.echo(f"note: {note}", err=True)
 
 
 def print_tables(tables: Iterable[Table]) -> None:
+    """Prints tables on standard output. Their cells are never read as markup."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200

@@ -29,10 +29,12 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def given_arrays(given: Arrays | StrPath | None) -> Arrays | None:
+    """Arrays by name, read from an .npz file if that is what was given."""
     return given if given is None or isinstance(given, Mapping) else read_arrays(Path(given))
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
+    """Writes an .npz file, whole or not at all."""
     # np.savez takes names as keywords, which fails for an array named "file".
     with (
         staged(path.absolute().parent) as scratch,

@@ -25,7 +25,8 @@ from shardplan.formats.schema import Schema, member_of, validate, without_empty
 from shardplan.model.communication.collectives import Collective
 from shardplan.model.communication.fits import Fit
 from shardplan.model.errors import InputError, unknown_name
-from shardplan.model.hardware.cluster import CPU, Cluster, Device, Link
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.device import CPU, Device, Link
 from shardplan.model.layouts.layout import MAX_DEVICES
 
 MAX_LINKS = 2**20
@@ -110,6 +111,7 @@ def write_cluster(cluster: Cluster, path: StrPath, protect: Collection[Path] = (
 
 
 def preset_cluster(text: str) -> Cluster:
+    """The cluster that text such as "t4+cpu" or "2x8xh100" names."""
     devices: list[dict[str, Any]] = []
     for term in text.lower().replace(" ", "").split("+"):
         match = re.fullmatch(r"(?:(\d{1,99})x(?=\d+x))?(?:(\d{1,99})x)?(.*)", term, re.DOTALL)
@@ -131,6 +133,7 @@ def decode_cluster(document: Any) -> Cluster:
 
 
 def build_cluster(schema: ClusterSchema) -> Cluster:
+    """The cluster that a file describes, with its presets and counts expanded."""
     _check_size(sum(entry.count for entry in schema.devices))
     if sum(len(entry.between) * (len(entry.between) - 1) for entry in schema.links) > MAX_LINKS:
         raise InputError(f"`links` may join {MAX_LINKS:,} pairs; for more, give devices a `fabric`")

@@ -55,10 +55,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without a byte order mark."""
     return read_bytes(path).decode("utf-8-sig")
 
 
 def read_json(path: Path) -> Any:
+    """A JSON file's content. A repeated key is an error."""
     return json.loads(read_bytes(path), object_pairs_hook=_without_repeats)
 
 
@@ -73,6 +75,7 @@ def content_of(input: StrPath | Mapping[str, Any]) -> Iterator[Any]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file's content."""
     return tomllib.loads(read_text(path))
 
 
@@ -82,6 +85,7 @@ def is_onnx(path: Path) -> bool:
 
 
 def sha256(path: Path) -> str:
+    """The hash of a file's bytes, in hexadecimal."""
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -94,6 +98,7 @@ def keep_inputs(output: StrPath, inputs: Iterable[object]) -> None:
 
 
 def check_output(file: StrPath, inputs: Iterable[object]) -> None:
+    """Raises `InputError` if `file` is a folder or one of the inputs."""
     keep_inputs(file, inputs)
     if Path(file).is_dir():
         raise InputError(f"{file} is a folder; name a file")
@@ -121,11 +126,13 @@ def staged(folder: Path, protect: Collection[Path] = ()) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, protect: Collection[Path] = ()) -> None:
+    """Writes a file whole or not at all, and never over one in `protect`."""
     with staged(path.absolute().parent, protect) as scratch:
         (scratch / path.absolute().name).write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, document: Any, protect: Collection[Path] = ()) -> None:
+    """Writes a JSON file whole or not at all, and never over one in `protect`."""
     with staged(path.absolute().parent, protect) as scratch:
         dump_json(scratch / path.absolute().name, document)
 
@@ -159,3 +166,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
                 raise InputError(f"the key {key!r} appears twice in one object")
             seen.add(key)
     return document
+
+
+def as_paths(given: StrPath | Iterable[StrPath] | None) -> list[Path]:
+    """The files of an argument that takes none, one or several."""
+    return [Path(given)] if isinstance(given, str | os.PathLike) else [*map(Path, given or ())]

@@ -99,8 +99,8 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Numbered lines in lower case, without the launcher's labels and NCCL's debug output."""
     pending = ""
     for number, line in enumerate(text.splitlines(), start=1):
-        own, interrupted = _DEBUG.subn("", _RANK_LABEL.sub("", line[:1000]))
-        pending += own.lower()
+        text, interrupted = _DEBUG.subn("", _RANK_LABEL.sub("", line[:1000]))
+        pending += text.lower()
         if not interrupted:
             yield number, pending
             pending = ""

@@ -110,6 +110,7 @@ def find_source(entry: InputSchema, plan_path: Path) -> Source:
 
 
 def verify_source(source: Source) -> None:
+    """Raises `InputError` if a plan's input is missing or has changed."""
     if not source.path.is_file():
         raise InputError(f"the plan's input {source.path} is missing")
     if sha256(source.path) != source.sha256:

@@ -94,6 +94,7 @@ class LayoutSchema(MeshSchema):
 
 
 def encode_layout(layout: Layout) -> dict[str, Any]:
+    """A layout as plain `mesh`, `devices` and `spec`, which `as_layout` reads back."""
     document = {
         "mesh": dict(layout.mesh.shape),
         "devices": list(layout.mesh.devices),
@@ -110,6 +111,7 @@ def is_layout(value: object) -> bool:
 
 
 def as_layout(sharding: LayoutLike) -> Layout:
+    """A `Layout` from one, from its plain data, or from a JAX sharding."""
     if isinstance(sharding, Layout):
         return sharding
     if isinstance(sharding, Mapping):

@@ -21,7 +21,7 @@ def fallback_report(
     share = None
     if all_seconds is not None:
         pairs = zip(guessed_seconds, types, strict=True)
-        share = math.fsum(time for time, own in pairs if own) / (all_seconds or 1)
+        share = math.fsum(time for time, is_guessed in pairs if is_guessed) / (all_seconds or 1)
     details = {"fallback_operators": listed, "fallback_share": share}
     if not listed:
         return details, []

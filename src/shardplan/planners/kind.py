@@ -1,25 +1,22 @@
 """What each planner provides, so that saving, checking, exporting and running are written once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 from shardplan.formats.files import write_json
 from shardplan.formats.plan import PlanSchema
-from shardplan.model.errors import InputError, unknown_name
-from shardplan.model.result import PlanT, ProblemT, Result, Source
+from shardplan.model.errors import InputError
+from shardplan.model.result import (
+    PlanT,
+    ProblemT,
+    Result,
+    Source,
+)
+from shardplan.planners.views import Views
 from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.solvers.core.driver import Planner
-
-_MODULES = {
-    "placement": "placement.call",
-    "reshard": "reshard.kind",
-    "reshard-many": "weight_sync.kind",
-    "sharding": "sharding.kind",
-    "model-sharding": "model_sharding.kind",
-}
 
 Exporter = Callable[[Result[ProblemT, PlanT], PlanT, Path], list[str]]
 
@@ -53,7 +50,7 @@ class Prices(Generic[ProblemT, PlanT]):
 
 @dataclass(frozen=True)
 class Kind(Generic[ProblemT, PlanT]):
-    """One kind of plan. Its module in `shardplan.api` defines it as `KIND`.
+    """One kind of plan. A planner's `kind.py` defines it as `KIND`.
 
     Attributes
     ----------
@@ -64,6 +61,12 @@ class Kind(Generic[ProblemT, PlanT]):
         The objective's name for people, and its unit as `format_cost` takes it.
     exporters
         By format. Each returns lines to show to the user.
+    views
+        What the plots of a report draw.
+    full_memory
+        The bytes that a suite's `memory = "100%"` stands for in a problem.
+    option_parsers
+        By option of the planner's call, what raises `InputError` for a value that a suite mistypes.
     detail_tables
         A result's `details` for people.
     """
@@ -77,11 +80,16 @@ class Kind(Generic[ProblemT, PlanT]):
     tables: Callable[[ProblemT, PlanT], list[Table]]
     exporters: Mapping[str, Exporter[ProblemT, PlanT]]
     run: Callable[[Result[ProblemT, PlanT], PlanT, RunOptions], RunReport]
+    views: Views
+    full_memory: Callable[[ProblemT], int]
+    option_parsers: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
     detail_tables: Callable[[Result[ProblemT, PlanT]], list[Table]] = lambda result: []
     prices: Prices[ProblemT, PlanT] | None = None
 
 
 def json_exporter(encode: Callable[[ProblemT, PlanT], Any]) -> Exporter[ProblemT, PlanT]:
+    """An exporter that writes what `encode` returns as a JSON file."""
+
     def export(result: Result[ProblemT, PlanT], plan: PlanT, path: Path) -> list[str]:
         write_json(path, encode(result.problem, plan))
         return []
@@ -89,8 +97,10 @@ def json_exporter(encode: Callable[[ProblemT, PlanT], Any]) -> Exporter[ProblemT
     return export
 
 
-def kind_of(planner: str) -> Kind[Any, Any]:
-    if planner not in _MODULES:
-        raise InputError(unknown_name("planner", planner, _MODULES))
-    kind: Kind[Any, Any] = import_module(f"shardplan.planners.{_MODULES[planner]}").KIND
-    return kind
+AnyResult = Result[Any, Any]
+
+
+def require_problem(result: AnyResult, *types: type) -> None:
+    """Raises `InputError` unless the result is for a problem of one of these types."""
+    if not isinstance(result.problem, types):
+        raise InputError(f"this call does not apply to a {result.planner} plan")

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 
 from shardplan.api.overview import headline, result_tables
-from shardplan.api.plans import AnyResult, load
+from shardplan.api.plans import load
 from shardplan.batch.results import read_history, read_results
 from shardplan.formats.files import StrPath
 from shardplan.model.errors import InputError
 from shardplan.model.result import Result
-from shardplan.planners.kind import Table
+from shardplan.planners.kind import AnyResult, Table
 from shardplan.report import plan_plots, result_plots
 from shardplan.report.summary import CONFIDENCE
 from shardplan.report.tables import caveats, detail_tables, summary_tables
@@ -39,6 +39,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(subject: AnyResult | StrPath, baseline: str | None, by: Sequence[str]) -> Contents:
+    """The tables and plots for a plan, or for a batch's results."""
     if not isinstance(subject, Result):
         path = Path(subject)
         if path.is_dir() or path.suffix.lower() == ".csv":

@@ -43,6 +43,7 @@ def axes(ax: Axes | None, title: str, height: float = 3.6) -> Axes:
 
 
 def colour(index: int) -> str:
+    """The colour of the device or method at this position. The palette repeats."""
     return _PALETTE[index % len(_PALETTE)]
 
 
@@ -54,11 +55,13 @@ def literal(text: str, longest: int = _LONGEST_LABEL) -> str:
 
 
 def legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str]) -> None:
+    """Adds a legend to the right of the plot. Labels are never read as formulas."""
     names = [literal(label) for label in labels]
     ax.legend(handles, names, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
 
 
 def format_ticks(axis: Axis, format: Callable[[float], str]) -> None:
+    """Labels an axis's ticks with a function of their value."""
     axis.set_major_formatter(FuncFormatter(lambda value, _: format(value) if value else "0"))
 
 

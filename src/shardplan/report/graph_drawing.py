@@ -20,6 +20,7 @@ Point = tuple[float, float]
 
 
 def draw_graph(view: GraphView, ax: Axes | None) -> Axes:
+    """Draws on `ax` or a new figure, and returns the axes."""
     is_grouped = len(view.names) > _MOST_SINGLE_NODES
     points = _merged(view) if is_grouped else _by_depth(view)
     counts = Counter(points)

@@ -36,6 +36,7 @@ def is_numeric(table: Table) -> list[bool]:
 
 
 def to_markdown(table: Table) -> str:
+    """A table under its title, with every cell escaped."""
     header, *rows = _lines(table, _escape_markdown, " | ")
     rule = " | ".join("--:" if numeric else "---" for numeric in is_numeric(table))
     body = "".join(f"| {line} |\n" for line in (header, rule, *rows))

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,12 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from shardplan.api.plans import AnyResult, load
+from shardplan.api.plans import load
 from shardplan.formats.files import StrPath
 from shardplan.model.result import Result
 from shardplan.model.units import format_bytes, format_cost
-from shardplan.planners.kind import kind_of
+from shardplan.planners.kind import AnyResult
+from shardplan.planners.registry import kind_of
 from shardplan.planners.views import MemoryView, Span, TimelineView
 from shardplan.report.figures import (
     INK,
@@ -134,8 +134,7 @@ def _view(plan: AnyResult | StrPath, name: str) -> Any:
         raise NothingToPlotError(f"there is no plan: {result.reason}")
     if result.evaluation and result.evaluation.violations and not result.evaluation.memory:
         raise NothingToPlotError(f"the plan cannot run: {result.evaluation.violations[0]}")
-    module = import_module(f"shardplan.report.{result.planner.replace('-', '_')}_views")
-    if (make := getattr(module.VIEWS, name)) is None:
+    if (make := getattr(kind_of(result.planner).views, name)) is None:
         raise NothingToPlotError(f"a {result.planner} plan has no {name}")
     return make(result.problem, result.plan)
 
@@ -144,9 +143,9 @@ def _bars(spans: Iterable[Span], gap: float) -> dict[tuple[int, bool], list[tupl
     """(start, length) by lane and kind, with spans joined that are less than `gap` apart."""
     bars: dict[tuple[int, bool], list[tuple[float, float]]] = defaultdict(list)
     for lane, start, stop, is_transfer in sorted(spans):
-        own = bars[lane, is_transfer]
-        if own and start <= sum(own[-1]) + gap:
-            start, length = own.pop()
+        joined = bars[lane, is_transfer]
+        if joined and start <= sum(joined[-1]) + gap:
+            start, length = joined.pop()
             stop = max(stop, start + length)
-        own.append((start, stop - start))
+        joined.append((start, stop - start))
     return bars

@@ -29,10 +29,10 @@ def plot_profile(results: pd.DataFrame, ax: Axes | None = None) -> Axes:
         raise NothingToPlotError("no run found a plan")
     end = max(ratios[np.isfinite(ratios)].max() ** 1.05, 1.01)
     ax = axes(ax, "Performance profile")
-    for own, style in _by_method(results):
-        reached = np.sort(ratios[own.index])
+    for runs, style in _by_method(results):
+        reached = np.sort(ratios[runs.index])
         factors = np.unique([1.0, *reached[np.isfinite(reached)], end])
-        ax.step(factors, reached.searchsorted(factors, "right") / len(own), where="post", **style)
+        ax.step(factors, reached.searchsorted(factors, "right") / len(runs), where="post", **style)
     if end > 4:
         _plain_log_scale(ax)
     ax.set(xlabel="cost / best cost on the instance", ylabel="runs within that factor")
@@ -54,10 +54,10 @@ def plot_convergence(results: pd.DataFrame, history: pd.DataFrame, ax: Axes | No
     first = max(steps["seconds"].min(), 1e-4)
     times = np.geomspace(first, 1.2 * max(results["seconds"].max(), first), _TIME_STEPS)
     ax = axes(ax, "Convergence of cost (thick) and bound (dotted)")
-    for own, style in _by_method(results):
-        own_steps = steps[steps["method"] == own["method"].iloc[0]]
-        ax.plot(times, _total_at(times, own_steps, "quality") / len(own), **style)
-        proof = _total_at(times, own_steps, "proof") / len(own)
+    for runs, style in _by_method(results):
+        own_steps = steps[steps["method"] == runs["method"].iloc[0]]
+        ax.plot(times, _total_at(times, own_steps, "quality") / len(runs), **style)
+        proof = _total_at(times, own_steps, "proof") / len(runs)
         ax.plot(times, proof, color=style["color"], linestyle=":", linewidth=1)
     ax.set(xscale="log", xlabel="seconds", ylabel="best cost / cost, and bound / best cost")
     ax.xaxis.set_major_formatter("{x:g}")
@@ -79,8 +79,8 @@ def plot_capacity(results: pd.DataFrame, ax: Axes | None = None) -> Axes:
         raise NothingToPlotError("no input has plans and several values of `memory`")
     log_ratios = np.log(ratios_to_best(results))
     ax = axes(ax, "Cost against capacity")
-    for own, style in _by_method(results):
-        means = np.exp(log_ratios[own.index].groupby(own["memory"]).mean())
+    for runs, style in _by_method(results):
+        means = np.exp(log_ratios[runs.index].groupby(runs["memory"]).mean())
         ax.plot(means.index, means.where(np.isfinite(means)), marker="o", **style)
     format_ticks(ax.xaxis, "{:.0%}".format if is_relative else format_bytes)
     if results["memory"].nunique() <= 8:
@@ -92,8 +92,8 @@ def plot_capacity(results: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def _by_method(results: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """Each method's runs and line style. Dashes keep lines apart that coincide, and in print."""
     dashes = cycle(["-", "--", "-.", (0, (4, 1, 1, 1, 1, 1))])
-    for index, (_, own) in enumerate(results.groupby("method", sort=False)):
-        yield own, {"color": colour(index), "linestyle": next(dashes), "linewidth": 2}
+    for index, (_, runs) in enumerate(results.groupby("method", sort=False)):
+        yield runs, {"color": colour(index), "linestyle": next(dashes), "linewidth": 2}
 
 
 def _finish(ax: Axes, results: pd.DataFrame, percent: bool = False) -> Axes:

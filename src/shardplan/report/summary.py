@@ -30,13 +30,19 @@ def summarize(
     runs = results.merge(reference, "left", on=["instance", "seed"], suffixes=("", " of baseline"))
     parts = runs.groupby(groups, dropna=False, sort=False) if groups else [((), runs)]
     return pd.DataFrame(
-        {**dict(zip(groups, values, strict=True)), "method": method, **_tally(own), **_versus(own)}
+        {
+            **dict(zip(groups, values, strict=True)),
+            "method": method,
+            **_tally(runs),
+            **_versus(runs),
+        }
         for values, part in parts
-        for method, own in part.groupby("method", sort=False)
+        for method, runs in part.groupby("method", sort=False)
     )
 
 
 def choose_baseline(results: pd.DataFrame, baseline: str | None) -> str:
+    """The method to compare with: the one named, or else "greedy", or else the first."""
     methods: list[str] = list(results["method"].unique())
     if not methods:
         raise InputError("there are no recorded runs to report")
@@ -48,6 +54,7 @@ def choose_baseline(results: pd.DataFrame, baseline: str | None) -> str:
 
 
 def group_columns(results: pd.DataFrame, by: str | Sequence[str]) -> list[str]:
+    """The columns that `by` names, without repeats and without "method"."""
     names = [by] if isinstance(by, str) else by
     columns = (column_named(name, results.columns) for name in names)
     return [column for column in dict.fromkeys(columns) if column != "method"]

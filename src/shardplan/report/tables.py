@@ -22,7 +22,9 @@ from shardplan.report.summary import (
 def summary_tables(results: pd.DataFrame, baseline: str | None, by: Sequence[str]) -> list[Table]:
     """The summary of all runs, then by group."""
     groupings = [[], groups] if (groups := group_columns(results, by)) else [[]]
-    return [_summary(results, choose_baseline(results, baseline), own) for own in groupings]
+    return [
+        _summary(results, choose_baseline(results, baseline), grouping) for grouping in groupings
+    ]
 
 
 def detail_tables(results: pd.DataFrame) -> list[Table]:
@@ -83,7 +85,9 @@ def _costs(results: pd.DataFrame) -> Table:
     rows = []
     for instance, runs in results.groupby("instance", sort=False):
         unit = next(iter(runs["unit"].dropna()), "")
-        cells = {method: _mean_cost(own, unit) for method, own in runs.groupby("method")}
+        cells = {
+            method: _mean_cost(of_method, unit) for method, of_method in runs.groupby("method")
+        }
         bound = "-" if pd.isna(best := runs["bound"].max()) else format_cost(float(best), unit)
         rows.append((instance, *(cells.get(method, "-") for method in methods), bound))
     return Table("Mean predicted cost by instance", ("instance", *methods, "best bound"), rows)

@@ -18,6 +18,7 @@ _DIGIT_WIDTH, _DIGIT_HEIGHT = 0.038, 0.06
 
 
 def draw_tiles(view: TilesView, ax: Axes | None) -> Axes:
+    """Draws one panel for each layout on `ax` or a new figure, and returns the axes."""
     rows = -(-len(view.panels) // _PANELS_PER_ROW)
     ax = axes(ax, "Tiles and the devices that hold them", 0.7 + 2.75 * rows)
     down, across = _directions(view)

@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 
-from shardplan.api.plans import AnyResult
 from shardplan.formats.files import StrPath, staged
 from shardplan.model.errors import InputError, unknown_name
+from shardplan.planners.kind import AnyResult
 from shardplan.report.contents import Contents, contents_of
 from shardplan.report.figures import PICTURE_FORMATS, NothingToPlotError, render
 from shardplan.report.markup import is_numeric, to_latex, to_markdown
@@ -64,8 +64,8 @@ def _applicable_plots(contents: Contents) -> Iterator[tuple[str, Axes]]:
 
 def _one_plot(contents: Contents, name: str | None) -> Axes:
     if name is None:
-        for _, ax in _applicable_plots(contents):
-            return ax
+        if first := next(_applicable_plots(contents), None):
+            return first[1]
         raise NothingToPlotError("there is nothing to plot")
     if name not in contents.plots:
         raise InputError(unknown_name("plot", name, contents.plots))

@@ -69,7 +69,7 @@ class Backend(ABC):
             return world.all_reduce(array, op, bias, scalar=scalar, algorithm=algorithm)
 
         absent = [None] * self.size
-        biases = absent if bias is None else [np.asarray(own) for own in bias]
+        biases = absent if bias is None else [np.asarray(of_rank) for of_rank in bias]
         inputs = [np.asarray(array) for array in arrays]
         return self.run(program, inputs, biases, absent if scalars is None else scalars)
 

@@ -54,7 +54,7 @@ class Communicator:
         """
         frozen = tuple(tuple(self.group[self._checked(r)] for r in group) for group in groups)
         with _PLANNING:
-            self._costs.networks(frozen)
+            self._costs.topologies(frozen)
         for group in frozen:
             if self.group[self.rank] in group:
                 rank = group.index(self.group[self.rank])
@@ -326,7 +326,7 @@ def _plan(
 ) -> tuple[str, Schedule]:
     """The algorithm's name, and its rounds for one of the groups."""
     chosen = Algorithm(algorithm or costs.price(collective, groups, size, root=root).algorithm)
-    hosts = costs.networks(groups)[groups.index(group)].hosts
+    hosts = costs.topologies(groups)[groups.index(group)].hosts
     return str(chosen), schedule(collective, chosen, hosts, root)
 
 

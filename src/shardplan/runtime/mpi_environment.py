@@ -20,6 +20,7 @@ _RANK_AND_SIZE = {
 
 
 def require_packages() -> None:
+    """Raises `InputError`, which says what to install, unless MPI's packages are there."""
     for package in ("mpi4py", "cloudpickle"):
         if find_spec(package) is None:
             raise missing(package)
@@ -34,6 +35,7 @@ def find_mpiexec() -> str:
 
 
 def missing(what: str) -> InputError:
+    """The error for a part of MPI that is not installed."""
     return InputError(f"the mpi backend needs {what}: {_INSTALL}")
 
 

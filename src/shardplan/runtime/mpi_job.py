@@ -28,10 +28,10 @@ def on_first_rank(function: Callable[[], T]) -> T:
     transport = job_transport()
     with _aborting_on_failure(transport):
         try:
-            own: Any = function() if transport.rank == 0 else None
+            local: Any = function() if transport.rank == 0 else None
         except ShardplanError as error:
-            own = error
-        outcome: T = transport.share(own)[0]
+            local = error
+        outcome: T = transport.share(local)[0]
     if isinstance(outcome, ShardplanError):
         raise outcome
     return outcome

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.model.communication.collectives import Choice
+from shardplan.model.communication.collectives import Keyword
 from shardplan.model.errors import InputError, some_of, unknown_name
 
 Array = NDArray[Any]
@@ -42,7 +42,7 @@ def parse_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-class Operator(Choice):
+class Operator(Keyword):
     SUM = auto()
     PROD = auto()
     MIN = auto()

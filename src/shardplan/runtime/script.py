@@ -43,7 +43,9 @@ class Script:
     def carried(self, step: int) -> dict[str, str]:
         """For each input that the next run takes over, its name after this run."""
         had_past = self.switch is not None and bool(self.feeds[step][self.switch].item())
-        return {p: p if had_past and p in self.fixed else own for p, own in self.caches.items()}
+        return {
+            p: p if had_past and p in self.fixed else present for p, present in self.caches.items()
+        }
 
 
 def make_script(model: OnnxModel, source: Source, given: Arrays, seed: int) -> Script:

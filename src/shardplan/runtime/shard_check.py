@@ -6,7 +6,7 @@ import numpy as np
 
 from shardplan.model.errors import InputError
 from shardplan.model.layouts.boxes import Shape
-from shardplan.model.reshard.problem import item_bytes
+from shardplan.model.layouts.tiled_arrays import item_bytes
 from shardplan.runtime.compare import RunReport, compare
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.sharded_array import ShardedArray

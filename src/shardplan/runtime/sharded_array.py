@@ -1,8 +1,7 @@
-"""A numpy array that lies on devices, and running reshard steps on one."""
+"""A numpy array that lies on devices."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from shardplan.formats.shardings import LayoutLike, as_layout
 from shardplan.model.errors import InputError
 from shardplan.model.layouts.boxes import Shape, extent, index
+from shardplan.model.layouts.equivalence import equivalent
 from shardplan.model.layouts.layout import Layout
-from shardplan.model.reshard.problem import ReshardProblem
-from shardplan.model.reshard.rules import equivalent
-from shardplan.model.reshard.steps import Steps
-from shardplan.model.weight_sync.evaluate import Schedule
-from shardplan.model.weight_sync.problem import ManyProblem
-from shardplan.model.weight_sync.transfers import Round, rounds
-from shardplan.planners.reshard.executor import run_steps
-from shardplan.planners.weight_sync.executor import Tiles, run_rounds
-from shardplan.runtime.backend import Backend
-from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.reductions import Array
 
 
@@ -76,55 +66,8 @@ class ShardedArray:
         )
 
 
-def apply_steps(
-    backend: Backend,
-    problem: ReshardProblem,
-    steps: Steps,
-    array: ShardedArray,
-    out: ShardedArray | None = None,
-) -> ShardedArray:
-    """The array in the target layout, in `out` if given. Its own shards stay as they are."""
-    shape, dtype, target = problem.shape, problem.dtype, problem.target
-    _require("the array", array, shape, dtype, problem.source)
-    if out is not None:
-        _require("out", out, shape, dtype, target)
-    tiles = [array.shards.get(rank, np.empty(0, dtype)) for rank in range(backend.size)]
-    results = backend.run(partial(_follow_steps, shape, problem.source, steps), tiles)
-    return _collected(shape, target, {d: results[d] for d in target.mesh.devices}, out)
-
-
-def apply_schedule(
-    backend: Backend,
-    problem: ManyProblem,
-    schedule: Schedule,
-    arrays: Mapping[str, ShardedArray],
-    out: Mapping[str, ShardedArray] | None = None,
-) -> dict[str, ShardedArray]:
-    """The arrays by target name. Ranks donate copies, so the caller's shards stay as they are."""
-    for name, target_name, change in problem.arrays:
-        _require(name, arrays.get(name), change.shape, change.dtype, change.source)
-        if out is not None:
-            wanted = change.shape, change.target_dtype, change.target
-            _require(f"{target_name} in out", out.get(target_name), *wanted)
-    ranks = range(backend.size)
-    sources = [
-        {e.name: arrays[e.name].shards[r] for e in problem.arrays if r in arrays[e.name].shards}
-        for r in ranks
-    ]
-    program = partial(_follow_rounds, problem.donate, problem.preallocated)
-    results = backend.run(program, [rounds(problem, schedule, r) for r in ranks], sources)
-    return {
-        name: _collected(
-            change.shape,
-            change.target,
-            {device: results[device][name] for device in change.target.mesh.devices},
-            out[name] if out else None,
-        )
-        for _, name, change in problem.arrays
-    }
-
-
-def _require(name: str, array: object, shape: Shape, dtype: str, layout: Layout) -> None:
+def require_layout(name: str, array: object, shape: Shape, dtype: str, layout: Layout) -> None:
+    """Raises `InputError` unless `array` is a `ShardedArray` of this shape, dtype and layout."""
     if not (
         isinstance(array, ShardedArray)
         and (array.shape, array.dtype) == (shape, np.dtype(dtype))
@@ -136,24 +79,12 @@ def _require(name: str, array: object, shape: Shape, dtype: str, layout: Layout)
         )
 
 
-def _collected(
+def collected(
     shape: Shape, layout: Layout, shards: dict[int, Array], out: ShardedArray | None
 ) -> ShardedArray:
+    """The array that these shards make up: a new one, or `out` with the shards copied in."""
     if out is None:
         return ShardedArray(shape, layout, shards)
     for device, shard in shards.items():
         out.shards[device][...] = shard
     return out
-
-
-def _follow_steps(
-    shape: Shape, source: Layout, steps: Steps, world: Communicator, tile: Array
-) -> Array:
-    return run_steps(world, tile.copy(), shape, source, steps)
-
-
-def _follow_rounds(
-    donate: bool, preallocated: bool, world: Communicator, own: list[Round], sources: Tiles
-) -> Tiles:
-    tiles = {name: tile.copy() for name, tile in sources.items()}
-    return run_rounds(world, own, tiles, donate=donate, preallocated=preallocated)

@@ -146,11 +146,11 @@ class _Job:
     def _perform(self, call: Call, move: _Mover) -> None:
         group = call.group
         members = [self.ranks[index] for index in group]
-        network = self.costs.networks(call.groups)[call.groups.index(group)]
+        topology = self.costs.topologies(call.groups)[call.groups.index(group)]
         times = []
 
         def record(moved: _Moved) -> None:
-            times.append(network.time(*np.array(moved, np.int64).reshape(-1, 3).T))
+            times.append(topology.time(*np.array(moved, np.int64).reshape(-1, 3).T))
             for source, target, size in moved:
                 if source != target:
                     members[source].meter.usage.link_bytes[group[source], group[target]] += size

@@ -133,8 +133,10 @@ def landings(
                 f"rank {rank} expects {Spec.of(out)}, but rank {group[peer]} sends {spec}"
             )
         found.append((index, np.empty(*spec) if out is None else out))
-    for peer in (peer for peer, queue in queues.items() if queue):
-        raise InputError(f"rank {group[peer]} sends an array that rank {rank} does not expect")
+    if senders := [peer for peer, queue in queues.items() if queue]:
+        raise InputError(
+            f"rank {group[senders[0]]} sends an array that rank {rank} does not expect"
+        )
     return found
 
 

@@ -9,7 +9,10 @@ from shardplan.cli.options import PATH, pairs, planner_options
 def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
     types = {"name": click.STRING, "weight": click.FLOAT}
     sets = (pairs(ctx, param, tuple(text.split(","))) for text in texts)
-    return [{k: types.get(k, click.INT)(v, param, ctx) for k, v in own.items()} for own in sets]
+    return [
+        {k: types.get(k, click.INT)(v, param, ctx) for k, v in shape_set.items()}
+        for shape_set in sets
+    ]
 
 
 @click.command("place")

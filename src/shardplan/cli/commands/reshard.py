@@ -47,8 +47,8 @@ def command(problem: Path | None, **options: Any) -> None:
 
     shardplan reshard --shape 4096,4096 --mesh x=2,y=4 --from x,y --to -,x*y
     """
+    from shardplan.api.reshard_call import reshard
     from shardplan.cli.display import run_planner
-    from shardplan.planners.reshard.kind import reshard
 
     flags = given({name: options.pop(name) for name in _CASE_FLAGS})
     if problem and flags:

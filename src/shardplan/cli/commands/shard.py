@@ -18,12 +18,19 @@ from shardplan.cli.options import PATH, pairs, planner_options
     callback=pairs,
     help="A sharding rule, such as 'Hardmax=..._->..._'.",
 )
+@click.option(
+    "--profile",
+    type=PATH,
+    multiple=True,
+    metavar="JSON",
+    help="ONNX Runtime's, of the unsplit model.",
+)
 def command(input: Path, **options: Any) -> None:
     """Choose how each operator is split across devices, within memory.
 
     INPUT is an ONNX model or an IOPDDL JSON, gzipped or not.
     """
+    from shardplan.api.shard_call import shard
     from shardplan.cli.display import run_planner
-    from shardplan.planners.sharding.kind import shard
 
     run_planner(shard, input, **options)

@@ -98,14 +98,19 @@ def has_past(decoder: Decoder | None, dims: Mapping[str, int]) -> bool:
 
 
 def is_of_the_encoder(name: object) -> bool:
+    """Whether an input's name says that it belongs to the encoder of an encoder-decoder."""
     return bool(_OF_THE_ENCODER.search(str(name)))
 
 
 def find_decoder(model: OnnxModel) -> Decoder | None:
     """None unless the model has a cache that grows, and an input for its tokens."""
-    own = [value for value in model.inputs if not is_of_the_encoder(value.name)]
-    growing = [past for past in model.caches if past in own]
-    others = {str(value.name): value for value in own if value not in model.caches and value.shape}
+    decoder_inputs = [value for value in model.inputs if not is_of_the_encoder(value.name)]
+    growing = [past for past in model.caches if past in decoder_inputs]
+    others = {
+        str(value.name): value
+        for value in decoder_inputs
+        if value not in model.caches and value.shape
+    }
     mask = next((name for name in others if "mask" in name), None)
     positions = next((name for name in others if "position" in name), None)
     sequences = [
@@ -134,7 +139,7 @@ def find_decoder(model: OnnxModel) -> Decoder | None:
         return None
     head_sizes = _head_sizes(model, roles) if Role.HEAD in roles.values() else {}
     max_context = min(_table_rows(model), default=None)
-    has_encoder = len(own) < len(model.inputs)
+    has_encoder = len(decoder_inputs) < len(model.inputs)
     return Decoder(tokens, mask, positions, roles, head_sizes, max_context, has_encoder)
 
 

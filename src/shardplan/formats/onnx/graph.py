@@ -196,9 +196,9 @@ def _unknown_shape(value: ir.Value) -> str:
 
 
 def _weights_within(body: Graph, outer: Mapping[str, Value]) -> list[Value]:
-    own = [v for name, v in body.values.items() if v.storage and v is not outer.get(name)]
+    direct = [v for name, v in body.values.items() if v.storage and v is not outer.get(name)]
     nested = (inner for operator in body.operators for inner in operator.bodies)
-    return own + [weight for inner in nested for weight in _weights_within(inner, body.values)]
+    return direct + [weight for inner in nested for weight in _weights_within(inner, body.values)]
 
 
 def _plain(attribute: ir.Attr) -> Any:

@@ -10,13 +10,16 @@ from shardplan.formats.onnx.nodes import needs, subgraphs
 from shardplan.formats.onnx.profile import Profile
 from shardplan.formats.onnx.stats import row_name
 from shardplan.model.errors import InputError, some_of
-from shardplan.model.placement.build import MeasuredTimes
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.operators.timing import MeasuredTimes
 
 _ADVICE = "`shardplan profile` records files that match"
 
 
-def match_times(model: OnnxModel, profile: Profile) -> tuple[MeasuredTimes, list[str]]:
-    """Seconds by device kind and node name, and notes on the nodes without a time."""
+def match_times(
+    model: OnnxModel, profile: Profile, cluster: Cluster
+) -> tuple[MeasuredTimes, list[str]]:
+    """Seconds by device kind and node name, and notes on what is missing or unused."""
     times: dict[str, dict[str, float]] = defaultdict(dict)
     unmatched = []
     for node, position in model.positions.items():
@@ -28,7 +31,10 @@ def match_times(model: OnnxModel, profile: Profile) -> tuple[MeasuredTimes, list
     if not times:
         raise InputError(f"no event in the profile belongs to {model.path.name}; {_ADVICE}")
     note = f"{len(unmatched)} nodes are not in the profile, and are timed by the cost model"
-    return dict(times), [f"{note}: {some_of(unmatched)}"] if unmatched else []
+    notes = [f"{note}: {some_of(unmatched)}"] if unmatched else []
+    for kind in times.keys() - {device.kind for device in cluster.devices}:
+        notes.append(f"the profile's {kind} times are unused: no device is of that kind")
+    return dict(times), notes
 
 
 def match_charges(model: OnnxModel, rows: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:

@@ -8,6 +8,7 @@ _BRANCHES = {True: "then_branch", False: "else_branch"}
 
 
 def branch_suffix(taken: bool) -> str:
+    """What is added to the names of the nodes in one branch of a merged decoder."""
     return "@then" if taken else "@else"
 
 
@@ -53,13 +54,13 @@ def _rename_own_weights(
     nodes: list[ir.Node], weights: list[ir.Value], outer: ir.Graph, suffix: str
 ) -> None:
     """Makes a weight's name mean the same data in both branches, so that it can count once."""
-    shared, own = set(outer.initializers.values()), set(weights)
+    shared, in_branch = set(outer.initializers.values()), set(weights)
     for node in nodes:
         given = set(needs(node))
         if given and given <= shared:
             shared.update(node.outputs)
-        elif all(value in shared or value in own for value in given):
-            own.update(node.outputs)
-    for value in own:
+        elif all(value in shared or value in in_branch for value in given):
+            in_branch.update(node.outputs)
+    for value in in_branch:
         if value.name:
             value.name += suffix

@@ -121,7 +121,7 @@ class OnnxModel:
             )
             for node in number
         }
-        consumed = {feeder for own in feeders.values() for feeder in own}
+        consumed = {feeder for of_node in feeders.values() for feeder in of_node}
         stack = [(node, False) for node in number if node not in consumed]
         order = [node for node in self.graph if node not in number]
         visited = set()
@@ -228,3 +228,6 @@ class OnnxModel:
 def model_file(output: Path) -> Path:
     """Where one model is exported: an output that is not named .onnx is a folder."""
     return output if output.suffix.lower() == ".onnx" else output / "model.onnx"
+
+
+MANIFEST = "manifest.json"

@@ -24,6 +24,7 @@ def positions(graph: ir.Graph) -> dict[ir.Node, int]:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The graphs in a node's attributes, such as an If's branches."""
     attributes = node.attributes.values()
     return [attr.as_graph() for attr in attributes if attr.type is ir.AttributeType.GRAPH]
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, RootMod
 from shardplan.formats.files import read_json, reading
 from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError
-from shardplan.model.hardware.cluster import CPU
+from shardplan.model.hardware.device import CPU
 
 _SUFFIX = "_kernel_time"
 _KINDS = {"CPU": CPU, "Dnnl": CPU, "Xnnpack": CPU, "QNN": "npu", "VitisAI": "npu"}
@@ -59,6 +59,7 @@ class Profile:
 
 
 def read_profile(path: Path) -> Profile:
+    """The times and output shapes of the nodes in a profile."""
     records: dict[tuple[str, str], NodeRecord] = defaultdict(NodeRecord)
     with reading(path):
         trace = read_json(path)

@@ -52,7 +52,7 @@ def load_model(path: Path) -> ir.Model:
         if (stub := value.const_value) is not None and stub.doc_string in sparse:
             dense = partial(_dense, sparse[stub.doc_string])
             value.const_value = ir.LazyTensor(
-                dense, stub.dtype, ir.Shape(stub.shape), cache=True, name=value.name
+                dense, stub.dtype, ir.Shape(stub.shape.numpy()), cache=True, name=value.name
             )
     return model
 
@@ -77,6 +77,7 @@ def serialised(model: ir.Model) -> bytes:
 
 
 def holds_maps(type: onnx.TypeProto) -> bool:
+    """Whether a type is a map, or a sequence or an optional of maps."""
     kind = type.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
         return holds_maps(getattr(type, kind).elem_type)

@@ -1,15 +1,20 @@
 """Reading a model for the sharding planner, and again for a plan that was made from it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from shardplan.formats.onnx.decoder import find_decoder, has_past
 from shardplan.formats.onnx.dims import check_dims, size_of, symbolic_dims
-from shardplan.formats.onnx.graph import to_graph
+from shardplan.formats.onnx.graph import shape_difference, to_graph
+from shardplan.formats.onnx.measurements import match_times
 from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.profile import read_profile
 from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.model.errors import InputError
+from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.operators.graph import Graph
+from shardplan.model.operators.timing import MeasuredTimes
 from shardplan.model.operators.weight_copies import with_weight_copies
 from shardplan.model.result import Source
 
@@ -51,6 +56,22 @@ def sharded_graph(model: OnnxModel, dims: Mapping[str, int], copies_views: bool 
             values |= {value.name: replace(value, integers=None) for value in written}
     graph = replace(graph, values=values)
     return with_weight_copies(graph) if copies_views else graph
+
+
+def profiled_times(
+    model: OnnxModel, dims: Mapping[str, int], cluster: Cluster, files: Sequence[Path]
+) -> tuple[MeasuredTimes, list[str]]:
+    """The seconds that profiles of the unsplit model recorded at these sizes, and notes."""
+    measured: dict[str, Mapping[str, float]] = {}
+    notes: list[str] = []
+    for file in files:
+        profile = read_profile(file)
+        times, remarks = match_times(model, profile, cluster)
+        if difference := shape_difference(Shapes(model, dims, use_declared=False), profile):
+            raise InputError(f"{file}: the profile was recorded at other input sizes: {difference}")
+        measured |= times
+        notes += remarks
+    return measured, list(dict.fromkeys(notes))
 
 
 def _branch(model: OnnxModel, source: Source) -> OnnxModel:

@@ -5,14 +5,19 @@ from functools import cache
 from itertools import product
 from typing import Any, TypeVar
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
-from shardplan.formats.schema import Schema, validate
+from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.model.errors import InputError, located, unknown_name
 from shardplan.model.model_sharding.dataflow import Dataflow
 from shardplan.model.model_sharding.options import Options
-from shardplan.model.model_sharding.problem import Conversion, ModelPlan, ModelProblem, mesh_of
+from shardplan.model.model_sharding.problem import (
+    Conversion,
+    ModelShardingPlan,
+    ModelShardingProblem,
+    mesh_of,
+)
 from shardplan.model.model_sharding.rules import Rule, rule_name
 from shardplan.model.model_sharding.strategies import Strategy
 from shardplan.model.model_sharding.tiling import PARTIAL, Tiling
@@ -29,6 +34,7 @@ class ProblemSchema(Schema):
     meshes: list[list[PositiveInt]] = Field(min_length=1)
     rules: dict[str, dict[str, str | None]] = Field(default_factory=dict)
     copies_views: bool = False
+    measured: dict[str, dict[str, NonNegativeFloat]] = Field(default_factory=dict)
 
 
 class ConversionSchema(Schema):
@@ -44,7 +50,7 @@ class PlanSchema(Schema):
     fusions: dict[str, Any] = Field(default_factory=dict)
 
 
-def encode_problem(problem: ModelProblem) -> dict[str, Any]:
+def encode_problem(problem: ModelShardingProblem) -> dict[str, Any]:
     """A user's rules are kept as the equation that they gave for each operator."""
     rules: dict[str, dict[str, str | None]] = {name: {} for name in problem.flow.added_rules}
     for task in problem.flow.tasks:
@@ -54,10 +60,10 @@ def encode_problem(problem: ModelProblem) -> dict[str, Any]:
         "meshes": [list(mesh.sizes) for mesh in problem.meshes],
         "rules": rules,
         "copies_views": problem.copies_views,
-    }
+    } | without_empty(measured=problem.flow.measured)
 
 
-def decode_problem(document: Any, source: Source, plan: Any) -> ModelProblem:
+def decode_problem(document: Any, source: Source, plan: Any) -> ModelShardingProblem:
     """Reads the graph from `source`, keeping whole the operators that `plan` names."""
 
     def recorded(equations: Mapping[str, str | None]) -> Rule:
@@ -68,18 +74,23 @@ def decode_problem(document: Any, source: Source, plan: Any) -> ModelProblem:
     operators = () if plan is None else validate(PlanSchema, plan).operators
     model = open_sharded(source, [*operators, *schema.rules])
     graph = sharded_graph(model, source.dims, schema.copies_views)
-    flow = Dataflow(graph, {name: recorded(own) for name, own in schema.rules.items()})
-    meshes = tuple(mesh_of(own, len(cluster)) for own in schema.meshes)
-    return ModelProblem(flow, cluster, meshes, schema.copies_views)
+    rules = {name: recorded(equations) for name, equations in schema.rules.items()}
+    flow = Dataflow(graph, rules, schema.measured)
+    meshes = tuple(mesh_of(sizes, len(cluster)) for sizes in schema.meshes)
+    return ModelShardingProblem(flow, cluster, meshes, schema.copies_views)
 
 
-def encode_plan(problem: ModelProblem, plan: ModelPlan) -> dict[str, Any]:
+def encode_plan(problem: ModelShardingProblem, plan: ModelShardingPlan) -> dict[str, Any]:
     options, values = problem.options[plan.mesh], problem.flow.graph.values
     names = [task.operator.name for task in problem.flow.tasks]
     return {
         "mesh": list(plan.mesh.sizes),
-        "operators": {names[i]: options.describe(i, own) for i, own in enumerate(plan.strategies)},
-        "layouts": {n: str(options.layout(own, values[n])) for n, own in plan.origins.items()},
+        "operators": {
+            names[i]: options.describe(i, strategy) for i, strategy in enumerate(plan.strategies)
+        },
+        "layouts": {
+            n: str(options.layout(tiling, values[n])) for n, tiling in plan.origins.items()
+        },
         "conversions": {
             name: {"to": str(options.layout(target, values[name])), "steps": encode_steps(steps)}
             for name, (target, steps) in plan.conversions.items()
@@ -88,26 +99,29 @@ def encode_plan(problem: ModelProblem, plan: ModelPlan) -> dict[str, Any]:
     }
 
 
-def decode_plan(problem: ModelProblem, document: Any) -> ModelPlan:
+def decode_plan(problem: ModelShardingProblem, document: Any) -> ModelShardingPlan:
     schema, flow = validate(PlanSchema, document), problem.flow
     mesh = mesh_of(schema.mesh, len(problem.cluster))
-    options = _named("mesh", str(mesh), {str(own): o for own, o in problem.options.items()})
+    options = _named("mesh", str(mesh), {str(known): o for known, o in problem.options.items()})
     tasks = {task.operator.name: index for index, task in enumerate(flow.tasks)}
     tensors = {name: tensor.value for name, tensor in flow.tensors.items()}
     origins = {name: flow.graph.values[name] for name in (*flow.weights, *flow.graph.inputs)}
 
     @cache
     def choices(twin: int) -> dict[str, Strategy]:
-        return {_squeezed(options.describe(twin, own)): own for own in options.strategies(twin)}
+        return {
+            _squeezed(options.describe(twin, strategy)): strategy
+            for strategy in options.strategies(twin)
+        }
 
     strategies = {}
     for name, text in schema.operators.items():
         task = _named("operator", name, tasks)
         with located(name):
             strategies[task] = _named("strategy", _squeezed(text), choices(flow.twins[task]))
-    for name in tasks.keys() - schema.operators.keys():
-        raise InputError(f"the operator {name!r} has no strategy")
-    return ModelPlan(
+    if missing := [name for name in tasks if name not in schema.operators]:
+        raise InputError(f"the operator {missing[0]!r} has no strategy")
+    return ModelShardingPlan(
         mesh,
         tuple(strategies[task] for task in range(len(tasks))),
         {

@@ -12,7 +12,12 @@ from shardplan.formats.schema import Schema, validate
 from shardplan.model.model_sharding.bounds import lower_bound
 from shardplan.model.model_sharding.dataflow import STEPS_PER_TASK
 from shardplan.model.model_sharding.evaluate import evaluate, forecast
-from shardplan.model.model_sharding.problem import Forecast, ModelPlan, ModelProblem, Priced
+from shardplan.model.model_sharding.problem import (
+    Forecast,
+    ModelShardingPlan,
+    ModelShardingProblem,
+    Priced,
+)
 from shardplan.model.units import format_bytes, format_seconds
 
 
@@ -23,7 +28,7 @@ class PricesSchema(Schema):
     operators: dict[str, tuple[NonNegativeFloat, NonNegativeFloat, int, int, int]] | None = None
 
 
-def encode_prices(problem: ModelProblem, plan: ModelPlan) -> dict[str, Any] | None:
+def encode_prices(problem: ModelShardingProblem, plan: ModelShardingPlan) -> dict[str, Any] | None:
     """The totals, and for each operator its compute and collective seconds and its steps' bytes."""
     verdict = evaluate(problem, plan)
     if not math.isfinite(verdict.cost):
@@ -38,7 +43,9 @@ def encode_prices(problem: ModelProblem, plan: ModelPlan) -> dict[str, Any] | No
     return totals | {"weights": predicted.stored, "operators": operators}
 
 
-def with_prices(problem: ModelProblem, plan: ModelPlan, document: Any) -> ModelProblem:
+def with_prices(
+    problem: ModelShardingProblem, plan: ModelShardingPlan, document: Any
+) -> ModelShardingProblem:
     """The problem, in which this plan costs what `encode_prices` recorded."""
     prices, details = validate(PricesSchema, document), None
     names = [task.operator.name for task in problem.flow.tasks]
@@ -50,7 +57,7 @@ def with_prices(problem: ModelProblem, plan: ModelPlan, document: Any) -> ModelP
 
 
 def version_1_prices(
-    problem: ModelProblem, plan: ModelPlan, stored: PlanSchema
+    problem: ModelShardingProblem, plan: ModelShardingPlan, stored: PlanSchema
 ) -> tuple[dict[str, Any] | None, list[str]]:
     """The totals of a file that has no prices, or None if it needs none or was edited; and notes.
 

@@ -5,26 +5,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardplan.formats.files import dump_json, staged
-from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.model import MANIFEST, OnnxModel
 from shardplan.formats.onnx.protobuf import save_model
 from shardplan.formats.onnx.session import require_loadable
 from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.formats.schema import without_empty
 from shardplan.model.layouts.layout import Layout
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
-from shardplan.model.model_sharding.program import Exchange, Free, Program, Share
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
+from shardplan.model.model_sharding.program import Communication, Free, Program, Share
 from shardplan.model.operators.graph import Value
 from shardplan.model.reshard.steps import StepKind
 from shardplan.planners.model_sharding.fragments import Fragments, Local, as_compute
 from shardplan.planners.model_sharding.weights import Weights
-from shardplan.planners.placement.onnx.parts import MANIFEST
 
 
 class _Stage(NamedTuple):
     """What a rank computes alone, and the collective that follows unless the model ends."""
 
     work: list[Local]
-    exchange: Exchange | None
+    exchange: Communication | None
 
 
 class _Part(NamedTuple):
@@ -36,7 +35,11 @@ class _Part(NamedTuple):
 
 
 def write_rank_parts(
-    model: OnnxModel, dims: Mapping[str, int], problem: ModelProblem, plan: ModelPlan, folder: Path
+    model: OnnxModel,
+    dims: Mapping[str, int],
+    problem: ModelShardingProblem,
+    plan: ModelShardingPlan,
+    folder: Path,
 ) -> tuple[dict[str, Any], list[str]]:
     """Writes the parts and their manifest into `folder`, once ONNX Runtime has loaded the parts.
 
@@ -49,7 +52,11 @@ def write_rank_parts(
         for rank, program in enumerate(programs):
             for stage, work, inputs, outputs, stored in _parts(program, problem.flow.graph.opset):
                 name = f"rank{rank:03}-stage{stage:03}.onnx"
-                tiles = {own.tile.name: weights.tile(own) for own in stored if own.whole in weights}
+                tiles = {
+                    share.tile.name: weights.tile(share)
+                    for share in stored
+                    if share.whole in weights
+                }
                 save_model(fragments.build(work, inputs, outputs, tiles), scratch / name)
                 parts.append(
                     {
@@ -84,11 +91,11 @@ def write_rank_parts(
 def _stages(program: Program) -> Iterator[_Stage]:
     work: list[Local] = []
     for instruction in program.instructions:
-        if not isinstance(instruction, Exchange | Free):
+        if not isinstance(instruction, Communication | Free):
             work.append(instruction)
-        elif isinstance(instruction, Exchange) and instruction.step.kind is StepKind.SLICE:
+        elif isinstance(instruction, Communication) and instruction.step.kind is StepKind.SLICE:
             work.append(instruction.as_cut(program.device))
-        elif isinstance(instruction, Exchange):
+        elif isinstance(instruction, Communication):
             yield _Stage(work, instruction)
             work = []
     yield _Stage(work, None)
@@ -130,16 +137,16 @@ def _reads_and_writes(work: Sequence[Local], opset: int) -> tuple[dict[str, Valu
 def _boundary(shares: Sequence[Sequence[Share]]) -> dict[str, Any]:
     """For each input or output of the model, its name in the parts and each rank's box."""
     return {
-        own[0].whole.name: {
-            "tensor": own[0].tile.name,
-            "shape": own[0].whole.shape,
-            "boxes": [share.box for share in own],
+        by_rank[0].whole.name: {
+            "tensor": by_rank[0].tile.name,
+            "shape": by_rank[0].whole.shape,
+            "boxes": [share.box for share in by_rank],
         }
-        for own in zip(*shares, strict=True)
+        for by_rank in zip(*shares, strict=True)
     }
 
 
-def _collective(stage: int, exchange: Exchange) -> dict[str, Any]:
+def _collective(stage: int, exchange: Communication) -> dict[str, Any]:
     def boxes(layout: Layout) -> list[object]:
         return [box for _, box in sorted(layout.tiles(exchange.whole.shape).items())]
 

@@ -16,11 +16,11 @@ from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.model.errors import InputError
 from shardplan.model.layouts.boxes import index
 from shardplan.model.model_sharding.evaluate import bytes_sent, forecast
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
 from shardplan.model.model_sharding.program import (
+    Communication,
     Compute,
     Cut,
-    Exchange,
     Free,
     Instruction,
     Program,
@@ -46,7 +46,7 @@ class _Kernel(NamedTuple):
 class _Job(NamedTuple):
     """All that one rank is given. It takes `tiles` over, and frees them as the plan says."""
 
-    instructions: list[_Kernel | Cut | Rearrange | Exchange | Free]
+    instructions: list[_Kernel | Cut | Rearrange | Communication | Free]
     tiles: dict[str, Any]
     outputs: list[str]
 
@@ -54,8 +54,8 @@ class _Job(NamedTuple):
 def run_sharded(
     model: OnnxModel,
     dims: Mapping[str, int],
-    problem: ModelProblem,
-    plan: ModelPlan,
+    problem: ModelShardingProblem,
+    plan: ModelShardingPlan,
     options: RunOptions,
 ) -> RunReport:
     """Runs each rank's program, and compares the joined outputs with the whole model's."""
@@ -64,8 +64,8 @@ def run_sharded(
     inputs = _inputs(model, dims, options)
     programs = [Program(problem, plan, rank) for rank in plan.mesh.devices]
     jobs = [
-        _job(own, inputs, weights, fragments) if own_rank(backend) in (None, rank) else None
-        for rank, own in enumerate(programs)
+        _job(program, inputs, weights, fragments) if own_rank(backend) in (None, rank) else None
+        for rank, program in enumerate(programs)
     ]
     expected = backend.once(lambda: _reference(model.path).run(inputs))
     results = backend.run(_work, jobs)
@@ -79,7 +79,8 @@ def run_sharded(
         "peak_memory": max(usage.peak_memory),
         "planned_peak_memory": int(predicted.memory.max()),
     }
-    matches, error = all(own for own, _ in verdicts), max(own for _, own in verdicts)
+    matches = all(agrees for agrees, _ in verdicts)
+    error = max(largest for _, largest in verdicts)
     return RunReport(matches, error, dict(usage.collectives), joined[0], details)
 
 
@@ -106,10 +107,12 @@ def _job(program: Program, inputs: Arrays, weights: Weights, fragments: Fragment
             )
         tiles[share.tile.name] = np.array(array[index(share.box)])
     # ONNX Runtime takes no packed array as an input, so those go inside their operators' models.
-    packed = {own.tile.name: tiles.pop(own.tile.name) for own in stored if own.tile.bits < 8}
+    packed = {
+        share.tile.name: tiles.pop(share.tile.name) for share in stored if share.tile.bits < 8
+    }
     absent = {share.tile.name for share in program.stored} - tiles.keys()
 
-    def compiled(instruction: Instruction) -> _Kernel | Cut | Rearrange | Exchange | Free:
+    def compiled(instruction: Instruction) -> _Kernel | Cut | Rearrange | Communication | Free:
         if not isinstance(instruction, Compute):
             return instruction
         operator, values, constants = instruction
@@ -136,7 +139,7 @@ def _work(world: Communicator, job: _Job) -> list[Any]:
                 tiles |= _held(world, session.run(tiles))
             case Cut(source, result) | Rearrange(source, result):
                 tiles[result.name] = instruction.apply(tiles[source.name])
-            case Exchange():
+            case Communication():
                 tiles[instruction.result.name] = _exchange(world, instruction, tiles)
             case Free(names):
                 for name in names:
@@ -144,7 +147,7 @@ def _work(world: Communicator, job: _Job) -> list[Any]:
     return [tiles[name] for name in job.outputs]
 
 
-def _exchange(world: Communicator, exchange: Exchange, tiles: dict[str, Any]) -> Any:
+def _exchange(world: Communicator, exchange: Communication, tiles: dict[str, Any]) -> Any:
     source, result, whole, before, step, bias, consumes = exchange
     if bias is None:
         take = tiles.pop if consumes else tiles.__getitem__

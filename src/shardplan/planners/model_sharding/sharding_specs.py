@@ -11,13 +11,13 @@ from shardplan.formats.onnx.protobuf import save_model
 from shardplan.formats.onnx.session import require_loadable
 from shardplan.model.layouts.boxes import Box, Shape
 from shardplan.model.layouts.layout import Layout
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
 
 _FIRST_IR_VERSION = 11
 
 
 def write_sharding_specs(
-    model: OnnxModel, problem: ModelProblem, plan: ModelPlan, path: Path
+    model: OnnxModel, problem: ModelShardingProblem, plan: ModelShardingPlan, path: Path
 ) -> list[str]:
     """Gives each operator the layouts in which it reads and writes. Returns notes for the user."""
     options = problem.options[plan.mesh]
@@ -54,7 +54,7 @@ def _spec(value: ir.Value, shape: Shape, layout: Layout) -> ir.ShardingSpec:
         holders[box].append(device)
     shards = [tuple(holders[box]) for box in sorted(holders)]
     groups = [
-        ir.IndexToDeviceGroupMapEntry(~i, own) for i, own in enumerate(shards) if len(own) > 1
+        ir.IndexToDeviceGroupMapEntry(~i, group) for i, group in enumerate(shards) if len(group) > 1
     ]
     return ir.ShardingSpec(
         value,

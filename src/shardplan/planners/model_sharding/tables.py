@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from shardplan.model.layouts.boxes import Shape
 from shardplan.model.model_sharding.evaluate import forecast, moves
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
 from shardplan.model.model_sharding.tiling import Tiling
 from shardplan.model.reshard.costs import step_cost
 from shardplan.model.reshard.steps import StepKind
@@ -14,12 +14,13 @@ from shardplan.planners.kind import Table
 _MOST_ROWS = 12
 
 
-def model_tables(problem: ModelProblem, plan: ModelPlan) -> list[Table]:
+def model_tables(problem: ModelShardingProblem, plan: ModelShardingPlan) -> list[Table]:
+    """A plan's summary, its weights and its collectives, for people."""
     tables = [_summary(problem, plan), _weights(problem, plan), _collectives(problem, plan)]
     return [table for table in tables if table.rows]
 
 
-def _summary(problem: ModelProblem, plan: ModelPlan) -> Table:
+def _summary(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Table:
     predicted, capacity = forecast(problem, plan), problem.capacity
     cells = {
         "mesh": str(plan.mesh),
@@ -32,7 +33,7 @@ def _summary(problem: ModelProblem, plan: ModelPlan) -> Table:
     return Table("Each device", list(cells), [list(cells.values())])
 
 
-def _weights(problem: ModelProblem, plan: ModelPlan) -> Table:
+def _weights(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Table:
     """Weights of one shape that are treated alike share a row, and the largest rows are shown."""
     options, values = problem.options[plan.mesh], problem.flow.graph.values
     alike: dict[tuple[Shape, Tiling, bool], list[str]] = defaultdict(list)
@@ -50,7 +51,7 @@ def _weights(problem: ModelProblem, plan: ModelPlan) -> Table:
     return Table("Largest weights", columns, [cells for _, cells in rows[:_MOST_ROWS]])
 
 
-def _collectives(problem: ModelProblem, plan: ModelPlan) -> Table:
+def _collectives(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Table:
     costs = problem.options[plan.mesh].costs
     counts: Counter[tuple[str, ...]] = Counter()
     seconds: dict[tuple[str, ...], float] = defaultdict(float)

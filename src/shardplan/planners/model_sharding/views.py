@@ -2,13 +2,13 @@
 
 from shardplan.model.layouts.layout import Layout
 from shardplan.model.model_sharding.evaluate import forecast
-from shardplan.model.model_sharding.problem import ModelPlan, ModelProblem
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
 from shardplan.planners.views import Flow, GraphView, MemoryView, Span, TimelineView, Views
 
 _EACH = "each device"
 
 
-def graph(problem: ModelProblem, plan: ModelPlan) -> GraphView:
+def graph(problem: ModelShardingProblem, plan: ModelShardingPlan) -> GraphView:
     """Every device runs every operator, so the lanes say how an operator's output is split."""
     tasks, options = problem.flow.tasks, problem.options[plan.mesh]
     layouts = [
@@ -27,11 +27,11 @@ def graph(problem: ModelProblem, plan: ModelPlan) -> GraphView:
     return GraphView(title, names, lanes, [lanes.index(layout) for layout in layouts], flows)
 
 
-def memory(problem: ModelProblem, plan: ModelPlan) -> MemoryView:
+def memory(problem: ModelShardingProblem, plan: ModelShardingPlan) -> MemoryView:
     return MemoryView("step", {_EACH: forecast(problem, plan).memory}, {_EACH: problem.capacity})
 
 
-def timeline(problem: ModelProblem, plan: ModelPlan) -> TimelineView:
+def timeline(problem: ModelShardingProblem, plan: ModelShardingPlan) -> TimelineView:
     predicted = forecast(problem, plan)
     spans, now = [], 0.0
     for times in zip(predicted.compute, predicted.communication, strict=True):

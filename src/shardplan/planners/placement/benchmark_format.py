@@ -9,7 +9,8 @@ from pydantic.alias_generators import to_camel
 from shardplan.formats.quantities import MAX_BYTES
 from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError
-from shardplan.model.hardware.cluster import CPU, Cluster, Device
+from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.device import CPU, Device
 from shardplan.model.placement.problem import MAX_DEVICES, Objective, Placement, PlacementProblem
 from shardplan.model.placement.timing import device_loads, workload_cost
 from shardplan.planners.placement.json_format import decode_problem

@@ -1,35 +1,29 @@
-"""The placement planner."""
+"""The public calls of the placement planner."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Unpack
 
 import networkx as nx
 
-from shardplan.api.plans import require_problem
-from shardplan.formats.files import StrPath, is_onnx
+from shardplan.formats.files import StrPath, as_paths, is_onnx
 from shardplan.formats.onnx.stats import parse_budget
 from shardplan.formats.plan import source_at
 from shardplan.heuristics.placement.layers import has_layers
 from shardplan.model.errors import InputError
 from shardplan.model.placement.cluster_rules import with_cluster_rules
-from shardplan.model.placement.problem import Objective, PlacementProblem
+from shardplan.model.placement.problem import PlacementProblem
 from shardplan.model.result import Result
 from shardplan.planners.cluster_arguments import ClusterLike, load_cluster
-from shardplan.planners.kind import Kind, json_exporter
-from shardplan.planners.placement import benchmark_format as placement_benchmark
-from shardplan.planners.placement import json_format as placement_json
-from shardplan.planners.placement import networkx_format as placement_networkx
+from shardplan.planners.kind import require_problem
+from shardplan.planners.placement import json_format, networkx_format
 from shardplan.planners.placement.inputs import (
     PlacementResult,
     parse_objective,
     read_problem,
     read_start,
 )
-from shardplan.planners.placement.tables import generation_tables, placement_tables
 from shardplan.solvers.core.driver import SolveOptions, solve
 from shardplan.solvers.placement.planner import PLANNER
 
@@ -106,10 +100,9 @@ def place(
         if devices is None:
             raise InputError("a model needs a cluster, such as --cluster t4+cpu")
         shaping = ShapeOptions(dims or {}, shapes or (), context, prompt, new_tokens, shared_cache)
-        profiles = [profile] if isinstance(profile, str | PathLike) else profile or []
         groups = (*devices.colocate, *colocate)
         pinned = [*devices.pins, *(pins or {}), *(name for group in groups for name in group)]
-        model = OnnxProblem(path, devices, shaping, stats, profiles, pinned)
+        model = OnnxProblem(path, devices, shaping, stats, as_paths(profile), pinned)
         problem = model.problem
     elif any((dims, shapes, context, prompt, new_tokens, shared_cache, stats, profile)):
         raise InputError(
@@ -141,56 +134,18 @@ def place(
 def assignment(result: PlacementResult) -> dict[str, str]:
     """A placement as device name by node name. It is empty if there is no plan."""
     require_problem(result, PlacementProblem)
-    return placement_json.encode_placement(result.problem, result.plan) if result.plan else {}
+    return json_format.encode_placement(result.problem, result.plan) if result.plan else {}
 
 
 def from_networkx(graph: nx.DiGraph, cluster: ClusterLike | None = None) -> PlacementProblem:
     """A problem from a graph whose nodes have a `time` and whose edges have a `size`."""
-    return placement_networkx.from_networkx(
-        graph, None if cluster is None else load_cluster(cluster)
-    )
+    return networkx_format.from_networkx(graph, None if cluster is None else load_cluster(cluster))
 
 
 def to_networkx(placed: PlacementProblem | PlacementResult) -> nx.MultiDiGraph:
     """A problem as a graph. The nodes of a result's graph also have a `device`."""
     if not isinstance(placed, Result):
-        return placement_networkx.to_networkx(placed)
-    homes, graph = assignment(placed), placement_networkx.to_networkx(placed.problem)
+        return networkx_format.to_networkx(placed)
+    homes, graph = assignment(placed), networkx_format.to_networkx(placed.problem)
     nx.set_node_attributes(graph, homes, "device")
     return graph
-
-
-def _describe(problem: PlacementProblem) -> tuple[str, str]:
-    names = {
-        Objective.SERIAL: "predicted serial time",
-        Objective.THROUGHPUT: "predicted time per sample",
-        Objective.LATENCY: "predicted latency",
-    }
-    scope = " of a pipeline" if problem.contiguous else ""
-    return names[problem.objective] + scope, problem.unit
-
-
-def _for_models(name: str) -> Callable[..., Any]:
-    """A function of `onnx_placement`, which is imported only when the function is called."""
-    return lambda *arguments: resolve_name(f"shardplan.planners.placement.onnx.outputs:{name}")(
-        *arguments
-    )
-
-
-KIND = Kind(
-    PLANNER,
-    encode_problem=placement_json.encode_problem,
-    decode_problem=lambda stored, source: placement_json.decode_problem(stored.problem),
-    encode_plan=placement_json.encode_placement,
-    decode_plan=placement_json.decode_placement,
-    describe=_describe,
-    tables=placement_tables,
-    exporters={
-        "onnx": _for_models("export_parts"),
-        "ort": _for_models("export_annotated"),
-        "split": json_exporter(placement_benchmark.encode_split),
-        "problem": json_exporter(lambda problem, _: placement_json.encode_problem(problem)),
-    },
-    run=_for_models("run_model"),
-    detail_tables=generation_tables,
-)

@@ -12,14 +12,13 @@ from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.placement.problem import Objective, Placement, PlacementProblem
 from shardplan.model.result import Result
-from shardplan.planners.placement import benchmark_format as placement_benchmark
-from shardplan.planners.placement import json_format as placement_json
-from shardplan.planners.placement import networkx_format as placement_networkx
+from shardplan.planners.placement import benchmark_format, json_format, networkx_format
 
 PlacementResult = Result[PlacementProblem, Placement]
 
 
 def parse_objective(name: str) -> Objective:
+    """The objective with this name, in any letter case."""
     try:
         return Objective(str(name).lower())
     except ValueError:
@@ -33,23 +32,23 @@ def read_problem(
     if isinstance(input, PlacementProblem):
         if cluster is None:
             return input
-        return placement_json.decode_problem(placement_json.encode_problem(input), cluster)
+        return json_format.decode_problem(json_format.encode_problem(input), cluster)
     if isinstance(input, nx.Graph):
-        return placement_networkx.from_networkx(input, cluster)
+        return networkx_format.from_networkx(input, cluster)
     with content_of(input) as document:
-        if placement_benchmark.is_instance(document):
-            return placement_benchmark.decode_instance(document, objective, cluster)
-        return placement_json.decode_problem(document, cluster)
+        if benchmark_format.is_instance(document):
+            return benchmark_format.decode_instance(document, objective, cluster)
+        return json_format.decode_problem(document, cluster)
 
 
 def read_start(problem: PlacementProblem, start: StrPath | Mapping[str, str]) -> Placement:
     """A placement from device names by node name, or from a split or a plan file."""
     if isinstance(start, Mapping):
-        return placement_json.decode_placement(problem, start)
+        return json_format.decode_placement(problem, start)
     with reading(Path(start)):
         document = read_json(Path(start))
-        if placement_benchmark.is_split(document):
-            document = placement_benchmark.decode_split(problem, document)
+        if benchmark_format.is_split(document):
+            document = benchmark_format.decode_split(problem, document)
         elif isinstance(document, dict) and document.get("format") == plan_file.FORMAT:
             document = document.get("plan")
-        return placement_json.decode_placement(problem, document)
+        return json_format.decode_placement(problem, document)

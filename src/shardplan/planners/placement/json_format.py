@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster, preset_cluster
 from shardplan.formats.quantities import Bytes
 from shardplan.formats.schema import Schema, validate, without_empty
-from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.errors import InputError, check_known, located
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.placement.problem import (
     Memory,
@@ -124,6 +124,7 @@ def decode_problem(document: Any, cluster: Cluster | None = None) -> PlacementPr
 
 
 def encode_problem(problem: PlacementProblem) -> dict[str, Any]:
+    """The content of a problem JSON, which `decode_problem` reads back."""
     names = [node.name for node in problem.nodes]
     figures = [_figures(problem, workload) for workload in problem.workloads]
     nodes, tensors = figures[0]
@@ -157,8 +158,10 @@ def encode_problem(problem: PlacementProblem) -> dict[str, Any]:
         "workloads": [
             {"name": workload.name, "weight": workload.weight}
             | without_empty(
-                nodes={name: own for name, own in own_nodes.items() if own != nodes[name]},
-                tensors={name: own for name, own in own_tensors.items() if own != tensors[name]},
+                nodes={name: entry for name, entry in own_nodes.items() if entry != nodes[name]},
+                tensors={
+                    name: entry for name, entry in own_tensors.items() if entry != tensors[name]
+                },
             )
             for workload, (own_nodes, own_tensors) in zip(problem.workloads, figures, strict=True)
         ],
@@ -176,8 +179,7 @@ def decode_placement(problem: PlacementProblem, homes: Any) -> Placement:
     if not isinstance(homes, Mapping):
         raise InputError("expected a device name for each node name")
     names = dict.fromkeys(node.name for node in problem.nodes)
-    for name in homes.keys() - names.keys():
-        raise InputError(unknown_name("node", str(name), names))
+    check_known("node", homes, names)
     groups = dict(zip(names, problem.group_of, strict=True))
     group_homes = {groups[name]: home for name, home in homes.items()}
     for name in names:
@@ -204,14 +206,14 @@ def _in_order(schema: ProblemSchema) -> list[NodeSchema]:
     graph.add_nodes_from(index)
     for tensor in schema.tensors:
         ends = [*tensor.readers, *([] if tensor.producer is None else [tensor.producer])]
-        for name in set(ends).difference(index):
-            raise InputError(f"tensor {tensor.name!r}: {unknown_name('node', name, index)}")
+        with located(f"tensor {tensor.name!r}"):
+            check_known("node", ends, index)
         if tensor.producer is not None:
             if tensor.resident:
                 raise InputError(f"tensor {tensor.name!r} is resident, so it has no producer")
             graph.add_edges_from((tensor.producer, reader) for reader in tensor.readers)
-    for name in {name for names in schema.colocate for name in names}.difference(index):
-        raise InputError(f"colocate: {unknown_name('node', name, index)}")
+    with located("colocate"):
+        check_known("node", (name for names in schema.colocate for name in names), index)
     try:
         order = list(nx.lexicographical_topological_sort(graph, key=index.__getitem__))
     except nx.NetworkXUnfeasible:
@@ -221,18 +223,16 @@ def _in_order(schema: ProblemSchema) -> list[NodeSchema]:
 
 
 def _workload(schema: ProblemSchema, workload: WorkloadSchema, cluster: Cluster) -> Workload:
-    for name in workload.nodes.keys() - {node.name for node in schema.nodes}:
-        raise InputError(unknown_name("node", name, (node.name for node in schema.nodes)))
-    for name in workload.tensors.keys() - {tensor.name for tensor in schema.tensors}:
-        raise InputError(unknown_name("tensor", name, (tensor.name for tensor in schema.tensors)))
+    check_known("node", workload.nodes, {node.name for node in schema.nodes})
+    check_known("tensor", workload.tensors, {tensor.name for tensor in schema.tensors})
     nodes = [workload.nodes.get(node.name, node) for node in schema.nodes]
     tensors = [workload.tensors.get(tensor.name, tensor) for tensor in schema.tensors]
     keys = _time_keys(cluster)
     known = dict.fromkeys([*(key for options in keys for key in options), "cpu", "gpu"])
     times = []
     for named, node in zip(schema.nodes, nodes, strict=True):
-        for key in node.time.keys() - known.keys():
-            raise InputError(f"node {named.name!r}: {unknown_name('device or kind', key, known)}")
+        with located(f"node {named.name!r}"):
+            check_known("device or kind", node.time, known)
         times.append(_expanded(node.time, keys))
     return Workload(
         np.array(times, dtype=np.float64),

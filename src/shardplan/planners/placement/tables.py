@@ -12,6 +12,7 @@ from shardplan.planners.placement.inputs import PlacementResult
 
 
 def placement_tables(problem: PlacementProblem, placement: Placement) -> list[Table]:
+    """What each device runs and holds, for people."""
     loads = [(w.weight, device_loads(problem, w, placement)) for w in problem.workloads]
     rows = []
     for index, nodes in enumerate(nodes_by_device(problem, placement)):
@@ -23,7 +24,9 @@ def placement_tables(problem: PlacementProblem, placement: Placement) -> list[Ta
                 format_bytes(peak),
                 "unlimited" if capacity is None else format_bytes(capacity),
                 f"{peak / capacity:.0%}" if capacity else "-",
-                format_cost(sum(weight * own[index] for weight, own in loads), problem.unit),
+                format_cost(
+                    sum(weight * by_device[index] for weight, by_device in loads), problem.unit
+                ),
             )
         )
     columns = ("device", "nodes", "memory", "capacity", "used", "predicted load")
@@ -40,6 +43,7 @@ def _workload_table(problem: PlacementProblem, placement: Placement) -> Table:
 
 
 def generation_tables(result: PlacementResult) -> list[Table]:
+    """A decoder's token times and longest context for people, or no table for other models."""
     details = result.details
     if "time_to_first_token" not in details:
         return []

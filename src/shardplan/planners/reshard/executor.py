@@ -1,5 +1,6 @@
 """Executes reshard steps on one rank, for either backend."""
 
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -7,9 +8,12 @@ import numpy as np
 from shardplan.model.layouts.boxes import Box, Shape, extent, halves, index, overlap, volume
 from shardplan.model.layouts.layout import Layout
 from shardplan.model.layouts.pieces import missing_pieces
+from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.steps import Step, StepKind, Steps, with_inputs
+from shardplan.runtime.backend import Backend
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.reductions import Array
+from shardplan.runtime.sharded_array import ShardedArray, collected, require_layout
 
 
 def run_steps(
@@ -127,9 +131,9 @@ class _Rank:
         return [
             [
                 (int(peers[i]), pieces.box(i))
-                for i in np.flatnonzero(own == self.world.rank).tolist()
+                for i in np.flatnonzero(ends == self.world.rank).tolist()
             ]
-            for own, peers in ((senders, pieces.receivers), (pieces.receivers, senders))
+            for ends, peers in ((senders, pieces.receivers), (pieces.receivers, senders))
         ]
 
     def _kept(self, old: Box | None, new: Box | None) -> dict[Box, Array]:
@@ -142,3 +146,26 @@ class _Rank:
         for part, array in parts.items():
             tile[index(part, box)] = array.reshape(extent(part))
         return tile
+
+
+def apply_steps(
+    backend: Backend,
+    problem: ReshardProblem,
+    steps: Steps,
+    array: ShardedArray,
+    out: ShardedArray | None = None,
+) -> ShardedArray:
+    """The array in the target layout, in `out` if given. Its own shards stay as they are."""
+    shape, dtype, target = problem.shape, problem.dtype, problem.target
+    require_layout("the array", array, shape, dtype, problem.source)
+    if out is not None:
+        require_layout("out", out, shape, dtype, target)
+    tiles = [array.shards.get(rank, np.empty(0, dtype)) for rank in range(backend.size)]
+    results = backend.run(partial(_follow_steps, shape, problem.source, steps), tiles)
+    return collected(shape, target, {d: results[d] for d in target.mesh.devices}, out)
+
+
+def _follow_steps(
+    shape: Shape, source: Layout, steps: Steps, world: Communicator, tile: Array
+) -> Array:
+    return run_steps(world, tile.copy(), shape, source, steps)

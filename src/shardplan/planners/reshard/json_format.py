@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, RootModel
+from pydantic import Field, RootModel
 
+from shardplan.formats.array_schema import Dtype, Sizes, check_dims, cluster_for, sized
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
 from shardplan.formats.schema import Schema, member_of, validate, without_empty
-from shardplan.formats.shardings import LayoutSchema, as_layout, encode_layout, parse_shape
-from shardplan.model.errors import InputError, located, unknown_name
-from shardplan.model.hardware.cluster import Cluster, uniform_cluster
-from shardplan.model.layouts.boxes import Shape
-from shardplan.model.layouts.layout import Layout
+from shardplan.formats.shardings import LayoutSchema, as_layout, encode_layout
+from shardplan.model.errors import InputError, located
+from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.reshard.problem import Objective, ReshardProblem
 from shardplan.model.reshard.steps import Step, StepKind, Steps
 from shardplan.model.reshard.transfers import Exchange
@@ -24,18 +23,6 @@ _ANNOTATIONS = re.compile(
     re.IGNORECASE,
 )
 """The keys under which benchmark cases record labels and peers' results. They are not read."""
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name of a dtype that is given as text, a numpy dtype or a scalar type."""
-    name = getattr(dtype, "__name__", dtype)
-    return str(name).strip().lower().rpartition(".")[2]
-
-
-Sizes = Annotated[
-    list[Annotated[int | str, Field(union_mode="left_to_right")]], BeforeValidator(parse_shape)
-]
-Dtype = Annotated[str, BeforeValidator(dtype_name)]
 
 
 class StepSchema(Schema):
@@ -58,6 +45,7 @@ class ProblemSchema(Schema):
 
 
 def encode_steps(steps: Steps) -> list[dict[str, Any]]:
+    """Steps as the plain data of a plan file."""
     return [
         {"kind": step.kind.value, "layout": encode_layout(step.layout)}
         | without_empty(groups=[list(group) for group in step.groups], algorithm=step.algorithm)
@@ -67,6 +55,7 @@ def encode_steps(steps: Steps) -> list[dict[str, Any]]:
 
 
 def decode_steps(document: Any) -> Steps:
+    """The steps that `encode_steps` wrote. Whether they are valid is the evaluator's to say."""
     return tuple(
         Step(
             entry.kind,
@@ -130,26 +119,3 @@ def encode_exchanges(
         }
         for kind, transfers, holds in exchanges
     ]
-
-
-def check_dims(dims: Iterable[str], sizes: Iterable[int | str]) -> None:
-    """Refuses a dim that is not named among the sizes."""
-    names = dict.fromkeys(size for size in sizes if isinstance(size, str))
-    for name in dims:
-        if name not in names:
-            raise InputError(unknown_name("dim", name, names))
-
-
-def sized(shape: Iterable[int | str], dims: Mapping[str, int]) -> Shape:
-    try:
-        return tuple(dims[size] if isinstance(size, str) else size for size in shape)
-    except KeyError as error:
-        name = error.args[0]
-        raise InputError(
-            f"shape: {name!r} is no whole number; if it is a name, give --dim {name}=N"
-        ) from None
-
-
-def cluster_for(*layouts: Layout) -> Cluster:
-    """Uniform links between all devices up to the last that the layouts use."""
-    return uniform_cluster(1 + max((max(layout.mesh.devices) for layout in layouts), default=0))

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from pydantic import Field, RootModel
 
 from shardplan.formats.schema import Schema, validate
+from shardplan.model.arrays import Ints
 from shardplan.model.errors import InputError
 from shardplan.model.sharding.evaluate import malformation
 from shardplan.model.sharding.problem import Choice, ShardingProblem
-from shardplan.model.sharding.ragged import Ints
 
 MAX_NODES = 1_000_000
 MAX_EDGES = 4_000_000

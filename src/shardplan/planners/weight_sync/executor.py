@@ -1,24 +1,32 @@
 """Executes a schedule of many arrays on one rank, for either backend."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
 from shardplan.model.layouts.boxes import Box, extent, index, volume
 from shardplan.model.layouts.layout import Layout
-from shardplan.model.reshard.problem import item_bytes
-from shardplan.model.weight_sync.problem import Entry
-from shardplan.model.weight_sync.transfers import ArrayTransfer, Round
+from shardplan.model.layouts.tiled_arrays import item_bytes
+from shardplan.model.weight_sync.evaluate import SyncPlan
+from shardplan.model.weight_sync.problem import Entry, SyncProblem
+from shardplan.model.weight_sync.transfers import ArrayTransfer, SyncRound, rounds
+from shardplan.runtime.backend import Backend
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.reductions import Array
+from shardplan.runtime.sharded_array import ShardedArray, collected, require_layout
 
 Tiles = dict[str, Array]
 
 
 def run_rounds(
-    world: Communicator, rounds: Sequence[Round], sources: Tiles, donate: bool, preallocated: bool
+    world: Communicator,
+    rounds: Sequence[SyncRound],
+    sources: Tiles,
+    donate: bool,
+    preallocated: bool,
 ) -> Tiles:
     """This rank's tiles by target name. `rounds` are this rank's own.
 
@@ -92,3 +100,45 @@ def _buffers(
         for transfer, dtype, part in zip(queue, dtypes, np.split(buffer, edges), strict=True):
             slots.append((transfer, part.view(dtype).reshape(extent(transfer.box))))
     return buffers, slots
+
+
+def apply_schedule(
+    backend: Backend,
+    problem: SyncProblem,
+    schedule: SyncPlan,
+    arrays: Mapping[str, ShardedArray],
+    out: Mapping[str, ShardedArray] | None = None,
+) -> dict[str, ShardedArray]:
+    """The arrays by target name. Ranks donate copies, so the caller's shards stay as they are."""
+    for name, target_name, change in problem.arrays:
+        require_layout(name, arrays.get(name), change.shape, change.dtype, change.source)
+        if out is not None:
+            wanted = change.shape, change.target_dtype, change.target
+            require_layout(f"{target_name} in out", out.get(target_name), *wanted)
+    ranks = range(backend.size)
+    sources = [
+        {e.name: arrays[e.name].shards[r] for e in problem.arrays if r in arrays[e.name].shards}
+        for r in ranks
+    ]
+    program = partial(_follow_rounds, problem.donate, problem.preallocated)
+    results = backend.run(program, [rounds(problem, schedule, r) for r in ranks], sources)
+    return {
+        name: collected(
+            change.shape,
+            change.target,
+            {device: results[device][name] for device in change.target.mesh.devices},
+            out[name] if out else None,
+        )
+        for _, name, change in problem.arrays
+    }
+
+
+def _follow_rounds(
+    donate: bool,
+    preallocated: bool,
+    world: Communicator,
+    rank_rounds: list[SyncRound],
+    sources: Tiles,
+) -> Tiles:
+    tiles = {name: tile.copy() for name, tile in sources.items()}
+    return run_rounds(world, rank_rounds, tiles, donate=donate, preallocated=preallocated)

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import Field
 
+from shardplan.formats.array_schema import Dtype, cluster_for
 from shardplan.formats.cluster import ClusterSchema, build_cluster
 from shardplan.formats.quantities import Bytes
 from shardplan.formats.schema import Schema, validate
@@ -16,8 +17,7 @@ from shardplan.formats.trees import flatten
 from shardplan.model.errors import InputError, located, some_of
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.layouts.layout import Layout, Mesh
-from shardplan.model.weight_sync.problem import Change, Entry, ManyProblem
-from shardplan.planners.reshard.json_format import Dtype, cluster_for
+from shardplan.model.weight_sync.problem import Change, Entry, SyncProblem
 from shardplan.planners.weight_sync.parameters import Parameter, read_parameters
 
 MAX_WILDCARDS = 4
@@ -68,12 +68,13 @@ class _Rules(Generic[T]):
 
 
 def is_model(document: object) -> bool:
+    """Whether a reshard problem's content lists many arrays."""
     return isinstance(document, Mapping) and "arrays" in map(str.lower, map(str, document))
 
 
 def decode_model(
     document: Mapping[str, Any], folder: Path, cluster: Cluster | None, dims: Mapping[str, int]
-) -> tuple[ManyProblem, list[str]]:
+) -> tuple[SyncProblem, list[str]]:
     """The problem and notes for the user. File names in the document start from `folder`."""
     schema = validate(_ModelSchema, dict(document))
     with located("arrays"):
@@ -89,7 +90,7 @@ def decode_model(
     if cluster is None:
         layouts = {*sources.values(), *targets.values()}
         cluster = build_cluster(schema.cluster) if schema.cluster else cluster_for(*layouts)
-    problem = ManyProblem(tuple(arrays), cluster, schema.donate, schema.preallocated, schema.spare)
+    problem = SyncProblem(tuple(arrays), cluster, schema.donate, schema.preallocated, schema.spare)
     notes = [*source_notes, *target_notes, *casts.notes(), *renames.notes()]
     return problem, notes
 
@@ -101,7 +102,7 @@ def _layouts(
     with located(end):
         if isinstance(given, Mapping) and "rules" in map(str.lower, map(str, given)):
             return _by_rules(end, validate(_RulesSchema, dict(given)), list(parameters))
-        shardings = {name: given or own.sharding for name, own in parameters.items()}
+        shardings = {name: given or parameter.sharding for name, parameter in parameters.items()}
         if not is_layout(given):
             shardings = flatten(given, is_layout)
         if missing := [name for name in parameters if shardings.get(name) is None]:

@@ -9,9 +9,9 @@ from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_clust
 from shardplan.formats.schema import Schema, validate
 from shardplan.formats.shardings import LayoutSchema, encode_layout
 from shardplan.model.errors import InputError
-from shardplan.model.weight_sync.evaluate import Schedule
-from shardplan.model.weight_sync.problem import Change, Entry, ManyProblem, Route
-from shardplan.model.weight_sync.transfers import ArrayTransfer, Round
+from shardplan.model.weight_sync.evaluate import SyncPlan
+from shardplan.model.weight_sync.problem import Change, Entry, Route, SyncProblem
+from shardplan.model.weight_sync.transfers import ArrayTransfer, SyncRound
 
 
 class _ChangeSchema(Schema):
@@ -37,7 +37,7 @@ class _ScheduleSchema(Schema):
     routings: list[list[tuple[int, int | None]]]
 
 
-def encode_problem(problem: ManyProblem) -> dict[str, Any]:
+def encode_problem(problem: SyncProblem) -> dict[str, Any]:
     numbers: dict[Change, int] = {}
     return {
         "arrays": [
@@ -60,7 +60,7 @@ def encode_problem(problem: ManyProblem) -> dict[str, Any]:
     }
 
 
-def decode_problem(document: Any) -> ManyProblem:
+def decode_problem(document: Any) -> SyncProblem:
     stored = validate(_ProblemSchema, document)
     changes = [
         Change(tuple(c.shape), c.dtype, c.source.layout(), c.target.layout(), c.target_dtype)
@@ -69,12 +69,12 @@ def decode_problem(document: Any) -> ManyProblem:
     if any(number >= len(changes) for *_, number in stored.arrays):
         raise InputError(f"an array refers to a change beyond the {len(changes)} that are listed")
     arrays = tuple(Entry(name, new, changes[number]) for name, new, number in stored.arrays)
-    return ManyProblem(
+    return SyncProblem(
         arrays, build_cluster(stored.cluster), stored.donate, stored.preallocated, stored.spare
     )
 
 
-def encode_schedule(schedule: Schedule) -> dict[str, Any]:
+def encode_schedule(schedule: SyncPlan) -> dict[str, Any]:
     return {
         "waves": list(schedule.waves),
         "routed_by": list(schedule.routed_by),
@@ -82,13 +82,13 @@ def encode_schedule(schedule: Schedule) -> dict[str, Any]:
     }
 
 
-def decode_schedule(document: Any) -> Schedule:
+def decode_schedule(document: Any) -> SyncPlan:
     stored = validate(_ScheduleSchema, document)
     routings = tuple(tuple(Route(*route) for route in routing) for routing in stored.routings)
-    return Schedule(tuple(stored.routed_by), routings, tuple(stored.waves))
+    return SyncPlan(tuple(stored.routed_by), routings, tuple(stored.waves))
 
 
-def encode_rounds(rounds: Iterable[Round], rank: int | None = None) -> list[dict[str, Any]]:
+def encode_rounds(rounds: Iterable[SyncRound], rank: int | None = None) -> list[dict[str, Any]]:
     """The steps of the `transfers` format. What a device already has is a transfer to itself."""
     return [
         {

@@ -6,26 +6,29 @@ from typing import Any
 import numpy as np
 
 from shardplan.formats.free_memory import require_memory
-from shardplan.model.errors import InputError, unknown_name
+from shardplan.formats.quantities import parse_bytes
+from shardplan.model.errors import check_known
 from shardplan.model.result import Result
 from shardplan.model.units import format_bytes, format_seconds
-from shardplan.model.weight_sync.evaluate import Schedule, round_costs
-from shardplan.model.weight_sync.problem import ManyProblem
+from shardplan.model.weight_sync.evaluate import SyncPlan, round_costs
+from shardplan.model.weight_sync.problem import SyncProblem
 from shardplan.model.weight_sync.transfers import rounds
 from shardplan.planners.kind import Kind, Table, json_exporter
-from shardplan.planners.weight_sync import json_format as schedule_json
+from shardplan.planners.weight_sync import json_format
+from shardplan.planners.weight_sync.executor import apply_schedule
+from shardplan.planners.weight_sync.views import VIEWS
 from shardplan.runtime.backends import open_backend
 from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.runtime.shard_check import TOO_LARGE, checked_input, report, sample
-from shardplan.runtime.sharded_array import ShardedArray, apply_schedule
+from shardplan.runtime.sharded_array import ShardedArray
 from shardplan.solvers.weight_sync.planner import PLANNER
 
-ManyResult = Result[ManyProblem, Schedule]
+SyncResult = Result[SyncProblem, SyncPlan]
 
 _ROWS_SHOWN = 12
 
 
-def _tables(problem: ManyProblem, schedule: Schedule) -> list[Table]:
+def _tables(problem: SyncProblem, schedule: SyncPlan) -> list[Table]:
     costs = round_costs(problem, schedule)
     arrays = [set[int]() for _ in costs]
     for parcel, wave in zip(problem.parcels, schedule.waves, strict=True):
@@ -50,18 +53,17 @@ def _tables(problem: ManyProblem, schedule: Schedule) -> list[Table]:
     return [Table("Rounds", columns, [*rows, row("total", 0, len(costs))])]
 
 
-def _transfers(problem: ManyProblem, schedule: Schedule) -> dict[str, Any]:
-    return {"steps": schedule_json.encode_rounds(rounds(problem, schedule))}
+def _transfers(problem: SyncProblem, schedule: SyncPlan) -> dict[str, Any]:
+    return {"steps": json_format.encode_rounds(rounds(problem, schedule))}
 
 
-def _run(result: ManyResult, schedule: Schedule, options: RunOptions) -> RunReport:
+def _run(result: SyncResult, schedule: SyncPlan, options: RunOptions) -> RunReport:
     problem, given = result.problem, options.inputs or {}
     planned = PLANNER.evaluate(problem, schedule).memory
     elements = sum(math.prod(entry.change.shape) for entry in problem.arrays)
     require_memory(3 * sum(planned.values()) + 16 * elements, TOO_LARGE)
     names = [entry.name for entry in problem.arrays]
-    for name in given.keys() - names:
-        raise InputError(unknown_name("array", name, names))
+    check_known("array", given, dict.fromkeys(names))
     rng, sources, expected = np.random.default_rng(options.seed), {}, {}
     for name, target_name, change in problem.arrays:
         array = given[name] if name in given else sample(change.shape, change.dtype, rng)
@@ -73,14 +75,21 @@ def _run(result: ManyResult, schedule: Schedule, options: RunOptions) -> RunRepo
     return report(moved, expected, backend.usage, planned)
 
 
+def _larger_side(problem: SyncProblem) -> int:
+    return int(np.max(problem.resident))
+
+
 KIND = Kind(
     PLANNER,
-    encode_problem=schedule_json.encode_problem,
-    decode_problem=lambda stored, source: schedule_json.decode_problem(stored.problem),
-    encode_plan=lambda problem, schedule: schedule_json.encode_schedule(schedule),
-    decode_plan=lambda problem, document: schedule_json.decode_schedule(document),
+    encode_problem=json_format.encode_problem,
+    decode_problem=lambda stored, source: json_format.decode_problem(stored.problem),
+    encode_plan=lambda problem, schedule: json_format.encode_schedule(schedule),
+    decode_plan=lambda problem, document: json_format.decode_schedule(document),
     describe=lambda problem: ("predicted time", "s"),
     tables=_tables,
     exporters={"transfers": json_exporter(_transfers)},
     run=_run,
+    views=VIEWS,
+    full_memory=_larger_side,
+    option_parsers={"spare": parse_bytes},
 )

@@ -7,12 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardplan.formats.array_schema import Dtype, Sizes, check_dims, sized
 from shardplan.formats.files import reading
 from shardplan.formats.schema import Schema, validate
 from shardplan.formats.trees import flatten
 from shardplan.model.errors import InputError, located
 from shardplan.model.layouts.boxes import Shape
-from shardplan.planners.reshard.json_format import Dtype, Sizes, check_dims, sized
 
 MAX_HEADER_BYTES = 100_000_000
 
@@ -61,9 +61,9 @@ def read_parameters(
     for name, leaf in flatten(arrays, _is_parameter).items():
         with located(name):
             entry = validate(_ParameterSchema, _described(leaf))
-            own = _SAFETENSORS_DTYPES.get(entry.dtype or "", entry.dtype or dtype)
+            stored_dtype = _SAFETENSORS_DTYPES.get(entry.dtype or "", entry.dtype or dtype)
             sharding = getattr(leaf, "sharding", None)
-            parameters[name] = Parameter(sized(entry.shape, dims), own, sharding)
+            parameters[name] = Parameter(sized(entry.shape, dims), stored_dtype, sharding)
             sizes.update(entry.shape)
     check_dims(dims, sizes)
     return parameters

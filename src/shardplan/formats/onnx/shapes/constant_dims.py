@@ -27,7 +27,7 @@ def constant_dims(shapes: Shapes) -> dict[ir.Value, Dims | None]:
             value.shape = ir.Shape(d if isinstance(d, int) else f"d{number}_{i}" for i, d in dims)
     for value in graph.initializers.values():
         if (tensor := value.const_value) is not None:
-            value.shape, value.dtype = ir.Shape(tensor.shape), tensor.dtype
+            value.shape, value.dtype = ir.Shape(tensor.shape.numpy()), tensor.dtype
     found: dict[ir.Value, Dims | None] = {}
     for node, twin in zip(model.graph, graph, strict=True):
         for value, output in zip(node.outputs, twin.outputs, strict=True):

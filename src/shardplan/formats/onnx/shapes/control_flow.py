@@ -119,11 +119,11 @@ class ControlFlow:
         counter = None if number is None else np.array(number, np.int64)
         shapes = [self._shapes.declared(value).sizes for value in body.inputs[:2]]
         shapes = [shape if shape == (1,) else () for shape in shapes]
-        own = [
+        counters = [
             Operand(Info(ir.DataType.INT64, shapes[0]), _shaped(counter, shapes[0])),
             Operand(Info(ir.DataType.BOOL, shapes[1]), np.ones(shapes[1], bool)),
         ]
-        return self._run(body, [*own, *carried])
+        return self._run(body, [*counters, *carried])
 
     def _steady_trips(
         self, body: ir.Graph, most: int | None, carried: list[Operand]
@@ -153,7 +153,9 @@ class ControlFlow:
             again, *results = self._trip(body, count, carried)
             carried, emitted = results[: len(carried)], results[len(carried) :]
             infos = [self._shapes[value] for value in values]
-            largest = max(largest, infos, key=lambda own: sum(info.num_bytes for info in own))
+            largest = max(
+                largest, infos, key=lambda candidate: sum(info.num_bytes for info in candidate)
+            )
             count += 1
             if again.scalar is None and (is_steady or most is None):
                 return None

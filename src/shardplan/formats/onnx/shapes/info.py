@@ -115,6 +115,7 @@ class Info:
 
 
 def from_proto(type: onnx.TypeProto) -> Info:
+    """What a declared type says about a value."""
     if holds_maps(type):
         return Info(map_type=text_format.MessageToString(type))
     if type.HasField("optional_type"):
@@ -144,16 +145,19 @@ def from_value(value: ir.Value) -> Info:
 
 
 def from_tensor(tensor: ir.TensorProtocol) -> Info:
+    """The dtype and shape of a constant."""
     shape = _without_negatives(tensor.shape.numpy())
     return Info(tensor.dtype or None, shape, is_constant=True)
 
 
 def from_array(array: NDArray[Any]) -> Info:
+    """The dtype and shape of a computed array."""
     is_text = array.dtype.kind in "OSU"
     return Info(ir.DataType.STRING if is_text else ir.DataType.from_numpy(array.dtype), array.shape)
 
 
 def sequence_of(items: Sequence[Info], dtype: ir.DataType | None) -> Info:
+    """A sequence of these items. It has a shape if they all have the same."""
     shapes = {item.shape for item in items}
     return Info(
         dtype,

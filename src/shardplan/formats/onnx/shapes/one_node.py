@@ -147,15 +147,22 @@ class NodeEvaluator:
         # Either may fail because the operator exists only on a GPU, or in a plug-in.
         with suppress(InputError):
             outputs = self._session(node, inputs, contents).native.get_outputs()
-            if all(own.shape and all(isinstance(n, int) for n in own.shape) for own in outputs):
-                found = {own.name: Info(dtype_named(own.type), (*own.shape,)) for own in outputs}
+            if all(
+                output.shape and all(isinstance(n, int) for n in output.shape) for output in outputs
+            ):
+                found = {
+                    output.name: Info(dtype_named(output.type), (*output.shape,))
+                    for output in outputs
+                }
                 return [found.get(f"output{at}", Info()) for at in range(len(node.outputs))]
         results = [None] * len(node.outputs)
         if sum(info.num_bytes for info in inputs) < _MAX_TRIAL_BYTES:
             stand_ins = {at: zeros(inputs[at]) for at, value in enumerate(node.inputs) if value}
             with suppress(InputError):
                 results = self.run(node, {**stand_ins, **contents})
-        return [from_array(own) if isinstance(own, np.ndarray) else Info() for own in results]
+        return [
+            from_array(result) if isinstance(result, np.ndarray) else Info() for result in results
+        ]
 
     def _session(self, node: ir.Node, inputs: Sequence[Info], stored: Contents) -> OrtSession:
         alone = _alone(node, inputs, stored)

@@ -41,7 +41,7 @@ def write_annotated(
     rules: dict[str, list[str]] = {}
     for device in sorted(set(labels.values())):
         rules.setdefault(_selector(cluster, device), []).append(f"=d{device}")
-    settings = {SETTING: ";".join(f"{name}({','.join(own)})" for name, own in rules.items())}
+    settings = {SETTING: ";".join(f"{name}({','.join(labels)})" for name, labels in rules.items())}
     model.ir.metadata_props.update(settings)
     with staged(path.absolute().parent, protect=model.files) as scratch:
         save_model(model.ir, scratch / path.name)

@@ -7,13 +7,13 @@ from shardplan.formats.arrays import Arrays, given_arrays
 from shardplan.formats.files import StrPath, is_onnx
 from shardplan.formats.onnx.decoder import find_decoder, has_past
 from shardplan.formats.onnx.dims import check_dims
-from shardplan.formats.onnx.model import OnnxModel, model_file
+from shardplan.formats.onnx.model import MANIFEST, OnnxModel, model_file
 from shardplan.model.errors import InputError
 from shardplan.model.placement.problem import Placement
 from shardplan.model.result import Source
 from shardplan.planners.placement.inputs import PlacementResult
 from shardplan.planners.placement.onnx.annotate import CACHE_SUFFIX, write_annotated
-from shardplan.planners.placement.onnx.parts import MANIFEST, write_parts
+from shardplan.planners.placement.onnx.parts import write_parts
 from shardplan.planners.placement.onnx.run import run_placement
 from shardplan.runtime import profiling
 from shardplan.runtime.compare import RunOptions, RunReport

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from shardplan.formats.files import dump_json, staged
 from shardplan.formats.onnx.decoder import find_decoder
-from shardplan.formats.onnx.model import OnnxModel
+from shardplan.formats.onnx.model import MANIFEST, OnnxModel
 from shardplan.formats.onnx.nodes import needs
 from shardplan.formats.onnx.protobuf import MAP_TYPE, save_model
 from shardplan.formats.onnx.session import require_loadable
@@ -21,8 +21,6 @@ from shardplan.model.placement.segments import segments
 from shardplan.model.result import Source
 from shardplan.planners.placement.onnx.bindings import cache_bindings
 from shardplan.planners.placement.onnx.placed import open_placed, placed_nodes
-
-MANIFEST = "manifest.json"
 
 
 class _Part(NamedTuple):
@@ -106,8 +104,10 @@ def _with_boundaries(model: OnnxModel, runs: list[tuple[int, list[ir.Node]]]) ->
         made = [value for node in nodes for value in node.outputs]
         if outputs := [value for value in made if value in wanted] + extra:
             used = dict.fromkeys([*(value for node in nodes for value in needs(node)), *extra])
-            own = set(made)
-            inputs = [value for value in used if value not in own and value not in model.storage]
+            made_here = set(made)
+            inputs = [
+                value for value in used if value not in made_here and value not in model.storage
+            ]
             wanted.update(inputs)
             parts.append(_Part(model, device, nodes, inputs, outputs))
     return parts[::-1]

@@ -18,9 +18,10 @@ from shardplan.formats.onnx.stats import read_stats
 from shardplan.model.errors import InputError, some_of
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.operators.graph import Graph
+from shardplan.model.operators.timing import MeasuredTimes
 from shardplan.model.operators.weight_copies import with_weight_copies
 from shardplan.model.placement.accounting import estimated_charges, with_accounting
-from shardplan.model.placement.build import Case, MeasuredTimes, from_cases
+from shardplan.model.placement.build import Case, from_cases
 from shardplan.model.placement.generation import DECODE
 from shardplan.model.placement.problem import PlacementProblem
 from shardplan.model.result import Source
@@ -99,8 +100,12 @@ class OnnxProblem:
 
     def _read_cases(self, files: list[Path]) -> list[Case]:
         """Gives each shape set the profiles that were recorded at its sizes."""
-        bare = {own.name: self._shapes(own, use_declared=False) for own in self._sets if files}
-        measured: dict[str, dict[str, Mapping[str, float]]] = {own.name: {} for own in self._sets}
+        bare = {
+            sizes.name: self._shapes(sizes, use_declared=False) for sizes in self._sets if files
+        }
+        measured: dict[str, dict[str, Mapping[str, float]]] = {
+            sizes.name: {} for sizes in self._sets
+        }
         for file in files:
             profile = read_profile(file)
             differences = {name: shape_difference(shapes, profile) for name, shapes in bare.items()}
@@ -114,16 +119,16 @@ class OnnxProblem:
         if files and (rest := [name for name, times in measured.items() if not times]):
             self._notes.append(f"timed by the cost model, for want of a profile: {some_of(rest)}")
         cases = []
-        for own in self._sets:
-            shapes = bare[own.name] if own.name in self._profiles else self._shapes(own)
-            graph = self._graph(shapes, own.name)
-            cases.append(Case(graph, measured[own.name], own.name, own.weight, shapes.model.suffix))
+        for sizes in self._sets:
+            shapes = bare[sizes.name] if sizes.name in self._profiles else self._shapes(sizes)
+            graph = self._graph(shapes, sizes.name)
+            cases.append(
+                Case(graph, measured[sizes.name], sizes.name, sizes.weight, shapes.model.suffix)
+            )
         return cases
 
     def _times(self, model: OnnxModel, profile: Profile) -> MeasuredTimes:
-        times, notes = match_times(model, profile)
-        for kind in times.keys() - {device.kind for device in self._cluster.devices}:
-            notes.append(f"the profile's {kind} times are unused: no device is of that kind")
+        times, notes = match_times(model, profile, self._cluster)
         self._notes += [note for note in notes if note not in self._notes]
         return times
 
@@ -136,7 +141,7 @@ class OnnxProblem:
 
     def _one_token_longer(self, decoder: Decoder, context: int) -> PlacementProblem | None:
         """None if the model cannot go beyond this context, as when its positions end there."""
-        decode = next(own for own in self._sets if own.name == DECODE)
+        decode = next(sizes for sizes in self._sets if sizes.name == DECODE)
         longer = decode._replace(dims=decoder.step_dims(decode.dims, 1, context))
         try:
             graph = self._graph(self._shapes(longer, DECODE not in self._profiles), DECODE)

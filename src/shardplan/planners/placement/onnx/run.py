@@ -80,7 +80,7 @@ def _execute(
 ) -> tuple[dict[str, Any], Counter[str]]:
     """The outputs from all ranks, and the bytes sent by tensor name."""
     results = backend.run(partial(_follow, parts=parts, script=script, names=names))
-    outputs = {name: array for own, _ in results for name, array in own.items()}
+    outputs = {name: array for of_rank, _ in results for name, array in of_rank.items()}
     return outputs, sum((sent for _, sent in results), Counter())
 
 

@@ -72,8 +72,8 @@ def shape_sets(options: ShapeOptions, model: OnnxModel, decoder: Decoder | None)
 
 def _for_both_branches(sets: list[ShapeSet], decoder: Decoder | None) -> list[ShapeSet]:
     """Gives each set the branch that its past calls for, and adds a set for one that is left."""
-    sets = [own._replace(with_past=has_past(decoder, own.dims)) for own in sets]
-    for taken in {False, True} - {own.with_past for own in sets}:
+    sets = [shape_set._replace(with_past=has_past(decoder, shape_set.dims)) for shape_set in sets]
+    for taken in {False, True} - {shape_set.with_past for shape_set in sets}:
         dims = decoder.branch_dims(sets[0].dims, taken) if decoder else sets[0].dims
         sets.append(ShapeSet("with past" if taken else "without past", 1.0, dims, taken))
     return sets

@@ -1,0 +1,8 @@
+"""Names for the kinds of numpy array that problems and plans are made of."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]

@@ -1,0 +1,106 @@
+"""How long transfers take when they run at the same time and share ports."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardplan.model.arrays import Floats, Ints
+from shardplan.model.communication.collectives import Group
+from shardplan.model.communication.schedules import Hosts
+from shardplan.model.hardware.topology import Carrier, Topology, numbered
+
+
+class GroupTopology:
+    """The part of a `Topology` among one group of devices, addressed by position in the group."""
+
+    def __init__(self, topology: Topology, group: Group, sharers: Counter[int]) -> None:
+        """`sharers` counts, by host, the groups that split its port evenly among them."""
+        self._topology = topology
+        self.group = group
+        hosts = topology.hosts[list(group)].tolist()
+        self.hosts: Hosts = numbered(hosts)
+        self._sharers = tuple(max(1, sharers[host]) for host in dict.fromkeys(hosts))
+
+    @classmethod
+    def side_by_side(cls, topology: Topology, groups: Sequence[Group]) -> list["GroupTopology"]:
+        """One for each of some groups that communicate at the same time."""
+        spans = [set(topology.hosts[list(group)].tolist()) for group in groups]
+        sharers = Counter(host for span in spans if len(span) > 1 for host in span)
+        return [cls(topology, group, sharers) for group in groups]
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for two groups of a cluster only if they price everything alike."""
+        ports = tuple(self._topology.port_classes[index] for index in self.group)
+        return self.hosts, self._sharers, self.group if self._topology.has_explicit_links else ports
+
+    def time(self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike) -> float:
+        """Predicted seconds until the last of these transfers ends."""
+        waiting, sending = self.loads(sources, targets, sizes)
+        return float((waiting + sending).max(initial=0))
+
+    def loads(
+        self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike
+    ) -> tuple[Floats, Floats]:
+        """The seconds that each port or wire spends on latency, and on bytes."""
+        source, target, size = self._messages(sources, targets, sizes)
+        bandwidth, latency, on_mesh, on_network = self._links(source, target)
+        sending = size / bandwidth
+        waits, sends = [latency[on_mesh]], [sending[on_mesh]]
+        for end in (source, target):
+            waits.append(_totals(end[~on_mesh], latency[~on_mesh]))
+            sends.append(_totals(end[~on_mesh], sending[~on_mesh]))
+            if on_network.any():
+                hosts = np.take(self.hosts, end[on_network])
+                waits.append(np.full(len(self._sharers), self._topology.network.latency))
+                sends.append(
+                    _totals(hosts, sending[on_network], len(self._sharers)) * self._sharers
+                )
+        return np.concatenate(waits), np.concatenate(sends)
+
+    def _messages(
+        self, sources: ArrayLike, targets: ArrayLike, sizes: ArrayLike
+    ) -> tuple[Ints, Ints, Floats]:
+        """All that one device sends to another is one message. Local copies are free."""
+        pairs = np.asarray(sources, np.int64) * len(self.group) + np.asarray(targets, np.int64)
+        pairs, message = np.unique(pairs, return_inverse=True)
+        size = _totals(message, sizes)
+        source, target = np.divmod(pairs, len(self.group))
+        remote = source != target
+        return source[remote], target[remote], size[remote]
+
+    def _links(
+        self, source: Ints, target: Ints
+    ) -> tuple[Floats, Floats, NDArray[np.bool_], NDArray[np.bool_]]:
+        """Bandwidth, latency, and whether a mesh or the network carries each message."""
+        # Devices with equal ports on one host have equal links, so one pair stands for many.
+        alike = self._alike
+        _, examples, kinds = np.unique(
+            alike[source] * len(alike) + alike[target], return_index=True, return_inverse=True
+        )
+        pairs = zip(source[examples].tolist(), target[examples].tolist(), strict=True)
+        table = np.array([self._link(*pair) for pair in pairs]).reshape(-1, 4)[kinds]
+        return table[:, 0], table[:, 1], table[:, 2] > 0, table[:, 3] > 0
+
+    def _link(self, source: int, target: int) -> tuple[float, float, bool, bool]:
+        ends = self.group[source], self.group[target]
+        link, carrier = self._topology.link(*ends), self._topology.carrier(*ends)
+        on_mesh, on_network = carrier is Carrier.MESH_WIRE, carrier is Carrier.NETWORK
+        return link.bandwidth, link.latency, on_mesh, on_network
+
+    @cached_property
+    def _alike(self) -> Ints:
+        """For each position, the first one whose device is connected in the same way."""
+        if self._topology.has_explicit_links:
+            return np.arange(len(self.group))
+        first: dict[tuple[int, int], int] = {}
+        ports = (self._topology.port_classes[index] for index in self.group)
+        keys = zip(self.hosts, ports, strict=True)
+        return np.array([first.setdefault(key, position) for position, key in enumerate(keys)])
+
+
+def _totals(bins: Ints, amounts: ArrayLike, length: int = 0) -> Floats:
+    return np.asarray(np.bincount(bins, amounts, length), np.float64)
