@@ -13,22 +13,28 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.re
 
 
 def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    """Each block's language, code, and settings: `file=NAME` to save it, `status=N` to expect."""
+    found = re.findall(r"^```(\w+)([^\n]*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [
+        (language, code, dict(re.findall(r"(\w+)=(\S+)", rest))) for language, rest, code in found
+    ]
 
 
 @every_page
 def test_examples_run(page, cli, tmp_path):
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     names = {"__name__": "__main__"}
-    for language, code in blocks(page):
-        if language == "python":
+    for language, code, settings in blocks(page):
+        if "file" in settings:
+            (tmp_path / settings["file"]).write_text(code)
+        elif language == "python":
             exec(compile(code, str(page), "exec"), names)
         elif language == "sh":
             # The README's commands set up an environment first; the tests already have one.
             commands = re.findall(r"(?:^|bin/)shardplan (.*)", code.replace("\\\n", ""), re.M)
             assert commands or "pytest" in code, f"fence this as console:\n{code}"
             for command in commands:
-                cli(*shlex.split(command, comments=True))
+                cli(*shlex.split(command, comments=True), status=int(settings.get("status", 0)))
 
 
 @every_page
