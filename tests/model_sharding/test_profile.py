@@ -11,7 +11,7 @@ MLP = STORED / "mlp.onnx"
 
 
 def write_profile(path, model, microseconds, provider="CUDAExecutionProvider"):
-    tasks = shardplan.shard(model, cluster="2xh100", method="replicate").problem.flow.tasks
+    tasks = shardplan.shard(model, cluster="2xh100", method="replicated").problem.flow.tasks
     events = [
         {
             "cat": "Node",
@@ -27,7 +27,7 @@ def write_profile(path, model, microseconds, provider="CUDAExecutionProvider"):
 
 def test_a_whole_operator_takes_its_measured_time_as_in_a_placement(tmp_path):
     count = write_profile(profile := tmp_path / "profile.json", MLP, 1000)
-    whole = shardplan.shard(MLP, cluster="2xh100", method="replicate", profile=profile)
+    whole = shardplan.shard(MLP, cluster="2xh100", method="replicated", profile=profile)
     placed = shardplan.place(MLP, cluster="h100", profile=profile)
     assert whole.objective == pytest.approx(count * 1e-3) == placed.objective
 

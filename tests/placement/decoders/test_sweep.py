@@ -32,7 +32,7 @@ def with_one_limit(problem):
 def swept(problem):
     search = Search(problem, evaluate, Limits())
     if not obstacle(problem):
-        sweep.sweep(search)
+        sweep.node_sweep(search)
     assert not search.notes
     return search
 
