@@ -97,6 +97,10 @@ class Result(Generic[ProblemT, PlanT]):
         The feasible plans behind `baselines`. Plan files do not keep them.
     details
         Further figures that a planner reports, as plain data.
+    constraints
+        The names of the added constraints, which the status and the bound refer to.
+    fault
+        Why the solver ended before its time, if it died or raised an error.
     """
 
     planner: str
@@ -116,6 +120,8 @@ class Result(Generic[ProblemT, PlanT]):
     source: Source | None = None
     baseline_plans: Mapping[str, PlanT] = field(default_factory=dict, repr=False)
     details: Mapping[str, Any] = field(default_factory=dict)
+    constraints: tuple[str, ...] = ()
+    fault: str | None = None
 
     @property
     def objective(self) -> float | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from functools import cache
 
+from shardplan.heuristics.clock import check_time
 from shardplan.heuristics.model_sharding.conversions import converter
 from shardplan.model.model_sharding.dataflow import LiveTensor
 from shardplan.model.model_sharding.options import Options
@@ -38,6 +39,7 @@ def propagate(
     lying = {name: start for name in names if start in options.origins(name)}
     chosen = []
     for index, task in enumerate(flow.tasks):
+        check_time()
         have = tuple(lying.get(value.name, whole) for value in task.operands)
         chosen.append(choose(flow.twins[index], marks[index] if marks else None, have))
         for value, held, read in zip(task.operands, have, chosen[-1].inputs, strict=True):
@@ -66,6 +68,7 @@ def complete(
     held = {name: needed(tensor) for name, tensor in flow.tensors.items()}
     origins = {tensor.value.name: held[tensor.value.name] for tensor in flow.inputs}
     for name, views in flow.weights.items():
+        check_time()
         origins[name] = _stored(options, name, held, scattered.get(name, ()))
         for view in views:
             source = options.viewed(view, origins[name])

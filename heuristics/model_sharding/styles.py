@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+from shardplan.heuristics.clock import OutOfTimeError, found_a_plan
 from shardplan.heuristics.model_sharding.conversions import converter
 from shardplan.heuristics.model_sharding.propagation import complete, propagate
 from shardplan.model.model_sharding.dataflow import Dataflow
@@ -94,12 +96,15 @@ def _best(
     problem: ModelShardingProblem, plans: Iterable[ModelShardingPlan]
 ) -> ModelShardingPlan | None:
     """The quickest plan that fits, or else the one that comes closest."""
-
-    def rating(plan: ModelShardingPlan) -> tuple[int, float]:
-        verdict = evaluate(problem, plan)
-        return 0 if verdict.feasible else max(verdict.memory.values()), verdict.cost
-
-    return min(plans, key=rating, default=None)
+    ratings: list[tuple[int, float, int, ModelShardingPlan]] = []
+    with suppress(OutOfTimeError):
+        for plan in plans:
+            verdict = evaluate(problem, plan)
+            overflow = 0 if verdict.feasible else max(verdict.memory.values())
+            ratings.append((overflow, verdict.cost, len(ratings), plan))
+            if verdict.feasible:
+                found_a_plan()
+    return min(ratings)[-1] if ratings else None
 
 
 def _batch_tiling(axes: Iterable[Axis]) -> Tiling:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardplan.heuristics.clock import check_time
 from shardplan.heuristics.placement.flat import FlatGraph, flatten, node_homes
 from shardplan.heuristics.placement.order import BlockGraph, device_orders
 from shardplan.heuristics.placement.segment_costs import Penalty, Segments
@@ -127,6 +128,7 @@ class PipelinePlanner:
         entries: dict[State, list[tuple[State, int]]] = {}
         layer = [start]
         for _ in range(sum(map(len, chains))):
+            check_time()
             following: dict[State, Floats] = {}
             for state, (index, chain) in itertools.product(layer, enumerate(chains)):
                 used, sender = state

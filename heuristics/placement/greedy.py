@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from shardplan.heuristics.clock import check_time, in_time
 from shardplan.heuristics.placement.order import device_orders, even_load, pipeline_blocks
 from shardplan.heuristics.placement.packing import DeviceMemory
 from shardplan.model.placement.evaluate import cheapest
@@ -13,10 +14,14 @@ from shardplan.model.result import Limits
 
 def greedy(problem: PlacementProblem, limits: Limits) -> Placement | None:
     """The best of one pass that picks a device per node and a few that fill devices in turn."""
-    plans = [plan for order in device_orders(problem) for plan in _fillings(problem, order)]
+    return cheapest(problem, list(in_time(_passes(problem))))
+
+
+def _passes(problem: PlacementProblem) -> Iterator[Placement]:
+    for order in device_orders(problem):
+        yield from _fillings(problem, order)
     if not problem.contiguous and (plan := _cheapest_next(problem)):
-        plans.append(plan)
-    return cheapest(problem, plans)
+        yield plan
 
 
 class _Partial:
@@ -60,6 +65,7 @@ def _cheapest_next(problem: PlacementProblem) -> Placement | None:
     partial = _Partial(problem)
     balances = problem.objective is Objective.THROUGHPUT
     for nodes in problem.groups:
+        check_time()
         prices = [partial.price(nodes, device) for device in range(problem.num_devices)]
         scores = [
             price + balances * load for price, load in zip(prices, partial.loads, strict=True)
@@ -87,6 +93,7 @@ def _fill(
     partial = _Partial(problem)
     stage = 0
     for nodes in blocks:
+        check_time()
         while True:
             device = order[stage]
             price = partial.price(nodes, device)

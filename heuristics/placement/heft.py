@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from shardplan.heuristics.clock import check_time
 from shardplan.heuristics.placement.order import even_load, pipeline_blocks
 from shardplan.heuristics.placement.packing import DeviceMemory
 from shardplan.model.arrays import Floats
@@ -45,6 +46,7 @@ def heft(problem: PlacementProblem, limits: Limits) -> Placement | None:
     finishes: dict[int, float] = {}
     lowest: dict[int, int] = {}
     for task in np.argsort(-_remaining_paths(problem, inputs, times), kind="stable").tolist():
+        check_time()
         floor = 0
         for _, source in inputs[task] if in_order else ():
             floor = max(floor, lowest[source])
@@ -89,6 +91,7 @@ def _remaining_paths(problem: PlacementProblem, inputs: Inputs, times: Floats) -
     ranks: Floats = means.copy()
     count = problem.num_devices
     for task in reversed(range(len(inputs))):
+        check_time()
         for tensor, source in inputs[task]:
             moves = sum(transfer_time(problem, tensor, d, (d + 1) % count) for d in range(count))
             ranks[source] = max(ranks[source], means[source] + moves / count + ranks[task])

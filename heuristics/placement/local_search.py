@@ -3,6 +3,8 @@
 import math
 from time import monotonic
 
+from shardplan.heuristics.clock import in_time
+from shardplan.heuristics.compiled import ANNEALING
 from shardplan.heuristics.placement.dp import dp
 from shardplan.heuristics.placement.flat import flatten
 from shardplan.heuristics.placement.greedy import greedy
@@ -17,6 +19,8 @@ def local_search(problem: PlacementProblem, limits: Limits) -> Placement | None:
 
     deadline = monotonic() + limits.time_limit
     if start := greedy(problem, limits) or dp(problem, limits):
+        if not ANNEALING.wait(deadline):
+            return start
         annealer = Annealer(problem, flatten(problem), limits.seed)
         return cheapest(problem, [start, annealer.descend(start, deadline)])
     return None
@@ -27,7 +31,10 @@ def anneal(problem: PlacementProblem, limits: Limits) -> Placement | None:
     from shardplan.heuristics.placement.annealing import Annealer
 
     deadline = monotonic() + 0.95 * limits.time_limit
-    best = cheapest(problem, [greedy(problem, limits), dp(problem, limits)])
+    best = cheapest(problem, _starts(problem, limits))
+
+    if not ANNEALING.wait(deadline):
+        return best
 
     def incumbent() -> tuple[Placement | None, float]:
         return best, evaluate(problem, best).cost if best else math.inf
@@ -35,3 +42,8 @@ def anneal(problem: PlacementProblem, limits: Limits) -> Placement | None:
     for plan in Annealer(problem, flatten(problem), limits.seed).rounds(incumbent, deadline):
         best = cheapest(problem, [best, plan])
     return best
+
+
+def _starts(problem: PlacementProblem, limits: Limits) -> list[Placement]:
+    plans = (heuristic(problem, limits) for heuristic in (greedy, dp))
+    return list(in_time(filter(None, plans)))

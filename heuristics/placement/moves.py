@@ -1,21 +1,17 @@
 """Compiled bookkeeping for a placement that changes one group at a time."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from shardplan.heuristics.compiled import Function, jit
 from shardplan.heuristics.placement.flat import FlatGraph
 from shardplan.model.arrays import Floats, Ints
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def entry(function: Function, **options: bool) -> Function:
     """Compiles a function that allocates nothing, and so need not count references."""
-    settings: dict[str, Any] = {"cache": True, "nogil": True, "_nrt": False, **options}
-    return cast(Function, numba.njit(**settings)(function))
+    return jit(function, _nrt=False, **options)
 
 
 def kernel(function: Function) -> Function:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardplan.model.errors import InputError
 from shardplan.model.result import OPTIMALITY_TOLERANCE, Limits, Status
 from shardplan.solvers.core.linear import Expr, LinearModel
 
@@ -40,3 +41,7 @@ Backend = Callable[[Request], Outcome]
 
 class SolverError(RuntimeError):
     """A solver failed, or contradicted a plan that is known to exist."""
+
+
+class HookError(InputError):
+    """A constraint's hook did something to the model that would make its bounds wrong."""

@@ -1,65 +1,135 @@
-"""Runs a search in a child process, so that an abort in native code loses nothing."""
+"""Runs a search in a child process, so that an abort in native code loses nothing.
 
-import gc
-import multiprocessing
+A process with a single thread is simply forked, and nothing is pickled. Any other may hold locks
+that a fork would copy, so it sends the search to a fork server instead. What cannot be sent runs in
+the caller's process.
+"""
+
 import os
 import signal
-import threading
+import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from typing import Any
 
+from shardplan.heuristics.compiled import reporting_to
 from shardplan.model.result import PlanT, ProblemT, Status
+from shardplan.solvers.core import fork_server, pickling
+from shardplan.solvers.core.backend import HookError
+from shardplan.solvers.core.forking import can_fork, end_with, fork, stop
 from shardplan.solvers.core.search import Search
 
 SolverMethod = Callable[[Search[ProblemT, PlanT]], object]
 """Improves a search's plan and bound until the search is finished."""
 
 
-def run_in_child(search: Search[ProblemT, PlanT], strategy: SolverMethod[ProblemT, PlanT]) -> None:
+class _CannotSendError(Exception):
+    """The search cannot get to another process, for the reason given."""
+
+
+def run_in_child(search: Search[ProblemT, PlanT], method: SolverMethod[ProblemT, PlanT]) -> None:
     """Repeats the child's findings on `search`, and kills the child at the deadline."""
-    # Forking hands over the problem and users' callables without pickling them.
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_work, args=(search, strategy, sender))
-    # The child must not collect inherited garbage: freeing an ONNX Runtime session, say, would
-    # wait for ever on threads that the fork left behind.
-    gc.freeze()
     try:
-        child.start()
-    finally:
-        gc.unfreeze()
-    sender.close()
+        if can_fork():
+            _run_in_fork(search, method)
+        else:
+            _run_on_server(search, method)
+    except _CannotSendError as error:
+        search.note(f"the solver ran in the caller's process, since {error}")
+        _apply(method, search)
+
+
+def _run_in_fork(search: Search[ProblemT, PlanT], method: SolverMethod[ProblemT, PlanT]) -> None:
+    ours, theirs = Pipe()
+    with ours:
+        with theirs:
+            child = fork(partial(_work, search, method, theirs), closing=[ours])
+        _follow(search, ours, partial(stop, child))
+
+
+def _run_on_server(search: Search[ProblemT, PlanT], method: SolverMethod[ProblemT, PlanT]) -> None:
+    if not hasattr(os, "fork"):
+        raise _CannotSendError("this system cannot fork")
+    try:
+        job = pickling.dumps((search, method), with_users_modules=bool(search.constraints))
+    except Exception as error:  # Pickling runs users' code.
+        raise _CannotSendError(f"a constraint cannot be pickled ({error})") from error
+    started = time.monotonic()
+    with fork_server.child(_receive_and_work) as (connection, stop_child):
+        try:
+            connection.send((sys.path, dict(os.environ), job))
+            fault = connection.recv()
+        except (EOFError, OSError):
+            fault = "its process did not start"
+        if fault:
+            raise _CannotSendError(fault)
+        search.postpone(time.monotonic() - started)  # Imports are no part of a time limit.
+        connection.send(search.remaining)
+        _follow(search, connection, stop_child)
+
+
+def _follow(
+    search: Search[Any, Any], connection: Connection, stop_child: Callable[[], int | None]
+) -> None:
+    has_died = False
     try:
         while search.status is not Status.OPTIMAL and search.remaining:
-            if receiver.poll(min(search.remaining, 3600)):
-                name, *arguments = receiver.recv()
-                getattr(search, name)(*arguments)
-    except (EOFError, OSError):
-        child.join()
-        if child.exitcode:
-            search.note(f"the solver died with status {child.exitcode}; this is its last plan")
+            if connection.poll(min(search.remaining, 3600)):
+                try:
+                    finding = connection.recv()
+                except (EOFError, OSError):
+                    has_died = True
+                    break
+                if isinstance(finding, HookError):
+                    raise finding
+                if finding is None:
+                    break
+                getattr(search, finding[0])(*finding[1:])
     finally:
-        child.kill()
-        child.join()
-        receiver.close()
+        status = stop_child()
+    if has_died:
+        search.fail("the solver died" + ("" if status is None else f" with status {status}"))
+
+
+def _receive_and_work(connection: Connection) -> None:
+    sys.path[:], environment, job = connection.recv()
+    os.environ.update(environment)
+    try:
+        search, method = pickling.loads(job)
+    except Exception as error:  # Unpickling imports users' modules.
+        connection.send(f"a constraint cannot be unpickled ({error})")
+        return
+    del job
+    connection.send(None)
+    search.postpone(connection.recv() - (search.deadline - time.monotonic()))
+    _work(search, method, connection)
 
 
 def _work(
-    search: Search[ProblemT, PlanT], strategy: SolverMethod[ProblemT, PlanT], sender: Connection
+    search: Search[ProblemT, PlanT], method: SolverMethod[ProblemT, PlanT], connection: Connection
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # Native solvers print, and standard output is kept for results.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    search.relay_to(sender.send)
+    end_with(connection)
+    search.relay_to(connection.send)
     search.deadline -= min(1.0, 0.05 * search.remaining)  # Time to send the final bound.
+    with suppress(OSError):  # The parent has gone.
+        try:
+            with reporting_to(search.note):
+                _apply(method, search)
+            connection.send(None)
+        except HookError as error:
+            connection.send(error)
+
+
+def _apply(method: SolverMethod[ProblemT, PlanT], search: Search[ProblemT, PlanT]) -> None:
     try:
-        strategy(search)
+        method(search)
+    except HookError:
+        raise
     except Exception as error:
-        search.note(f"the solver failed ({type(error).__name__}: {error}); this is its last plan")
-    os._exit(0)
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+        search.fail(f"the solver failed ({type(error).__name__}: {error})")

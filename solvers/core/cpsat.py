@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ortools.sat.python import cp_model
 
 from shardplan.model.result import Limits, Status
-from shardplan.solvers.core.backend import SOLVER_GAP, Outcome, Request, SolverError
+from shardplan.solvers.core.backend import SOLVER_GAP, HookError, Outcome, Request, SolverError
 from shardplan.solvers.core.linear import Expr
 
 _STATUSES = {
@@ -74,8 +74,13 @@ def to_native(request: Request) -> cp_model.CpModel:
         proto.solution_hint.values.extend(model.hints())
     if request.hooks:
         decisions = {key: _literal(native, expr) for key, expr in request.decisions.items()}
+        objective = str(proto.objective)
         for hook in request.hooks:
             hook(native, decisions)
+        if native.proto.has_floating_point_objective() or str(native.proto.objective) != objective:
+            raise HookError(
+                "a constraint's hook changed the objective; it may only add constraints"
+            )
     return native
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, Unpack
 
+from shardplan.heuristics.clock import Clock, timed_by
+from shardplan.heuristics.compiled import CompiledLoops, reporting_to
 from shardplan.model.errors import InputError, check_known, some_of, unknown_name
 from shardplan.model.result import Evaluation, Limits, PlanT, ProblemT, Progress, Result, Status
 from shardplan.solvers.core.child import SolverMethod, run_in_child
@@ -12,6 +14,8 @@ from shardplan.solvers.core.user_methods import guarded, import_function
 
 Heuristic = Callable[[ProblemT, Limits], PlanT | None]
 """Returns a plan or None, within about `limits.time_limit` seconds."""
+
+CONSTRAINED_NOTE = "the status and the bound refer to plans that keep "
 
 _BASELINE_SHARE = 0.1
 """Of the remaining time, what each heuristic may use when a solver follows."""
@@ -24,13 +28,15 @@ class Planner(Generic[ProblemT, PlanT]):
     Attributes
     ----------
     heuristics
-        By name, quickest first. They are the baselines and warm starts of every strategy.
+        By name, in running order. They are the baselines and warm starts of every strategy.
     strategies
         By name: "auto", "cpsat" and "mip".
     lower_bound, obstacle
         Quick proofs: a bound on the cost, and a reason why no plan exists.
     on_request
         Heuristics that run only when named.
+    loops
+        The compiled loops that some methods need.
     """
 
     name: str
@@ -40,6 +46,7 @@ class Planner(Generic[ProblemT, PlanT]):
     lower_bound: Callable[[ProblemT], float]
     obstacle: Callable[[ProblemT], str | None]
     on_request: frozenset[str] = frozenset()
+    loops: CompiledLoops | None = None
 
     def heuristic(self, name: str) -> Heuristic[ProblemT, PlanT]:
         """A built-in heuristic, or a user's by its import name, "module:function"."""
@@ -93,9 +100,9 @@ def solve(
     heuristics, strategy = _methods(planner, options)
     constraints, on_progress = options.get("constraints", ()), options.get("on_progress")
     search = Search(problem, planner.evaluate, limits, constraints, on_progress)
+    names = tuple(dict.fromkeys(rule.name for rule in constraints))
     if constraints:
-        names = some_of(dict.fromkeys(rule.name for rule in constraints))
-        search.note(f"the status and the bound refer to plans that keep {names}")
+        search.note(CONSTRAINED_NOTE + some_of(names))
     baselines: dict[str, float | None] = {}
     plans: dict[str, PlanT] = {}
     interrupted = False
@@ -107,7 +114,8 @@ def solve(
             search.prove(planner.lower_bound(problem))
             share = _BASELINE_SHARE if strategy else 1.0
             asked_for = options.get("heuristics", {}) if strategy else heuristics
-            _run_heuristics(search, heuristics, share, baselines, plans, explain=asked_for)
+            with reporting_to(search.note):
+                _run_heuristics(search, heuristics, share, baselines, plans, explain=asked_for)
         if strategy and not search.finished:
             run_in_child(search, strategy)
     except KeyboardInterrupt:
@@ -133,6 +141,8 @@ def solve(
         notes=tuple(search.notes),
         interrupted=interrupted,
         baseline_plans=plans,
+        constraints=names,
+        fault=search.fault,
     )
 
 
@@ -165,7 +175,13 @@ def _run_heuristics(
         if search.plan is not None and not search.remaining:
             search.note(f"no time was left for the baseline {name}")
             continue
-        plan = heuristic(search.problem, search.share(share))
+        clock, plan = Clock(search.deadline, has_plan=search.plan is not None), None
+        with timed_by(clock):
+            plan = heuristic(search.problem, search.share(share))
+        if clock.ran_out:
+            search.note(f"the time ran out during {name}")
+            if plan is None:
+                continue
         evaluation = None if plan is None else search.offer(plan, name)
         baselines[name] = evaluation.cost if evaluation and evaluation.feasible else None
         if plan is not None and baselines[name] is not None:

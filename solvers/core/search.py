@@ -20,8 +20,8 @@ class Constraint(Generic[ProblemT, PlanT]):
     holds
         Says whether a plan keeps the rule. It decides: no plan that fails it is returned.
     post
-        Adds the rule to a native CP-SAT model. It must allow every plan that `holds` accepts.
-        Without it, the solvers cut off rejected plans one at a time.
+        Adds the rule to a native CP-SAT model. It must allow every plan that `holds` accepts,
+        and leave the objective alone. Without it, rejected plans are cut off one at a time.
     """
 
     holds: Callable[[ProblemT, PlanT], bool]
@@ -47,6 +47,7 @@ class Search(Generic[ProblemT, PlanT]):
         self.evaluation: Evaluation | None = None
         self.method: str | None = None
         self.refutation: str | None = None
+        self.fault: str | None = None
         self.history: list[Progress] = []
         self.notes: list[str] = []
         self.started = time.monotonic()
@@ -56,6 +57,13 @@ class Search(Generic[ProblemT, PlanT]):
         self._relay: Callable[[tuple[object, ...]], object] = lambda call: None
         self._bound: float = 0
         self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, object]:
+        """What a child process needs. Progress is reported by the parent."""
+        return vars(self) | {"_lock": None, "_on_progress": None, "_relay": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lock=threading.RLock(), _relay=lambda call: None)
 
     @property
     def cost(self) -> float:
@@ -129,6 +137,18 @@ class Search(Generic[ProblemT, PlanT]):
             if text not in self.notes:
                 self.notes.append(text)
                 self._relay(("note", text))
+
+    def fail(self, reason: str) -> None:
+        """Records that the solver ended before its time, and why."""
+        with self._lock:
+            self.fault = reason
+            self.notes.append(f"{reason}; this is its last plan")
+            self._relay(("fail", reason))
+
+    def postpone(self, seconds: float) -> None:
+        """Takes some seconds that have passed off the clock."""
+        self.started += seconds
+        self.deadline += seconds
 
     def relay_to(self, send: Callable[[tuple[object, ...]], object]) -> None:
         """From now on, reports each finding as a (method name, *arguments) call to repeat."""

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from shardplan.heuristics.compiled import NETWORK_LOOPS
 from shardplan.heuristics.model_sharding import styles
 from shardplan.model.model_sharding.bounds import lower_bound, obstacle
 from shardplan.model.model_sharding.evaluate import evaluate
@@ -15,10 +16,11 @@ PLANNER = Planner(
     "model-sharding",
     evaluate,
     heuristics={
+        # It is seldom far from the best, so it must not be the one that a short limit skips.
+        "megatron": styles.megatron,
         "replicated": styles.replicate,
         "data-parallel": styles.data_parallel,
         "fsdp": styles.fsdp,
-        "megatron": styles.megatron,
         "greedy": styles.greedy,
         "memory-prices": priced_plan,
     },
@@ -30,4 +32,5 @@ PLANNER = Planner(
     lower_bound=lower_bound,
     obstacle=obstacle,
     on_request=frozenset({"memory-prices"}),
+    loops=NETWORK_LOOPS,
 )

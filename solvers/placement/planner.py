@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from shardplan.heuristics.compiled import ANNEALING
 from shardplan.heuristics.placement.dp import dp
 from shardplan.heuristics.placement.greedy import greedy
 from shardplan.heuristics.placement.heft import heft
@@ -35,4 +36,5 @@ PLANNER = Planner(
     lower_bound=lower_bound,
     obstacle=obstacle,
     on_request=frozenset({"whole-layers", "metis", "local-search", "anneal"}),
+    loops=ANNEALING,
 )

@@ -6,6 +6,7 @@ from time import monotonic
 
 import numpy as np
 
+from shardplan.heuristics.compiled import ANNEALING
 from shardplan.heuristics.placement.dp import PipelinePlanner
 from shardplan.heuristics.placement.flat import FlatGraph, flatten
 from shardplan.model.placement.problem import Objective
@@ -45,7 +46,7 @@ def auto(search: PlacementSearch) -> None:
     graph = flatten(problem)
     _revise_pipelines(search, graph, share=0.05)
     annealers = workers // 2
-    if not annealers:
+    if not annealers and ANNEALING.are_ready():
         _anneal(search, graph, 0, share=0.4)
     with ThreadPoolExecutor() as threads:
         running = [threads.submit(_anneal, search, graph, i, 1.0) for i in range(annealers)]
@@ -76,6 +77,8 @@ def _revise_pipelines(search: PlacementSearch, graph: FlatGraph, share: float) -
 
 
 def _anneal(search: PlacementSearch, graph: FlatGraph, index: int, share: float) -> None:
+    while not (search.finished or ANNEALING.wait(monotonic() + 0.1)):
+        pass
     if search.finished:
         return
     from shardplan.heuristics.placement.annealing import Annealer  # Importing numba is slow.

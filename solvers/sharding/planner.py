@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from shardplan.heuristics.compiled import NETWORK_LOOPS
 from shardplan.heuristics.sharding.baselines import cheapest, greedy, least_memory
 from shardplan.heuristics.sharding.cost_network import CostNetwork
 from shardplan.heuristics.sharding.merging import merged
@@ -28,4 +29,5 @@ PLANNER = Planner(
     },
     lower_bound=lower_bound,
     obstacle=obstacle,
+    loops=NETWORK_LOOPS,
 )

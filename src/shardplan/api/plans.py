@@ -9,12 +9,14 @@ from typing import Any
 from shardplan.formats import plan as plan_file
 from shardplan.formats.arrays import Arrays, given_arrays, write_arrays
 from shardplan.formats.files import StrPath, check_output, keep_inputs, reading, write_json
-from shardplan.model.errors import InputError, ShardplanError, unknown_name
+from shardplan.formats.schema import without_empty
+from shardplan.model.errors import InputError, ShardplanError, some_of, unknown_name
 from shardplan.model.result import Evaluation, Limits, Result, Status, meets
 from shardplan.planners.kind import AnyResult, Prices
 from shardplan.planners.registry import kind_of
 from shardplan.runtime.backends import owns_output
 from shardplan.runtime.compare import RunOptions, RunReport
+from shardplan.solvers.core.driver import CONSTRAINED_NOTE
 
 
 def save(result: AnyResult, path: StrPath) -> None:
@@ -33,6 +35,10 @@ def save(result: AnyResult, path: StrPath) -> None:
         "problem_sha256": _digest(problem),
         "problem": problem,
     }
+    document |= without_empty(fault=result.fault)
+    if result.constraints:
+        # An edit may break a constraint and leave the cost as it was.
+        document |= {"constraints": result.constraints, "plan_sha256": _digest(document["plan"])}
     if kind.prices and result.plan is not None:
         prices = kind.prices.encode(result.problem, result.plan)
         document |= {
@@ -79,9 +85,17 @@ def load(path: StrPath) -> AnyResult:
         stored.interrupted,
         source,
         details=stored.details,
+        constraints=_constraints(stored),
+        fault=stored.fault,
     )
-    if is_intact and _agrees(stored, evaluation):
+    is_same_plan = stored.plan_sha256 in (None, _digest(stored.plan))
+    if is_intact and is_same_plan and _agrees(stored, evaluation):
         return result
+    notes = [note for note in stored.notes if not note.startswith(CONSTRAINED_NOTE)]
+    notes.append("the file was edited, so it is priced again and has no bound")
+    if result.constraints:
+        names = some_of(result.constraints)
+        notes.append(f"it was solved under {names}, which a file cannot hold and was not checked")
     return replace(
         result,
         status=Status.FEASIBLE if evaluation and evaluation.feasible else Status.UNKNOWN,
@@ -89,7 +103,7 @@ def load(path: StrPath) -> AnyResult:
         method="edited",
         history=(),
         details={},
-        notes=(*stored.notes, "the file was edited, so it is priced again and has no bound"),
+        notes=tuple(notes),
     )
 
 
@@ -159,6 +173,12 @@ def _stored_prices(
         return prices.of_version_1(problem, plan, stored)
     is_unedited = _digest([stored.problem, stored.plan, stored.prices]) == stored.prices_sha256
     return stored.prices if is_unedited else None, []
+
+
+def _constraints(stored: plan_file.PlanSchema) -> tuple[str, ...]:
+    """The names of the added constraints. Version 1 has them only in a note."""
+    noted = (note for note in stored.notes if note.startswith(CONSTRAINED_NOTE))
+    return tuple(stored.constraints or (note.removeprefix(CONSTRAINED_NOTE) for note in noted))
 
 
 def _agrees(stored: plan_file.PlanSchema, evaluation: Evaluation | None) -> bool:

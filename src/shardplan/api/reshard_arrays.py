@@ -112,7 +112,7 @@ def reshard_with_intermediate_sharding(
 
 def _plan(shape: Shape, dtype: Any, source: Layout, target: Layout, **options: Any) -> AnyResult:
     case = {"shape": shape, "dtype": dtype, "source": source, "target": target}
-    # The search alone forks no process, which JAX warns against. `auto` can explain a failure.
+    # The search alone needs no second process, and so is quickest. `auto` can explain a failure.
     result = reshard(case, **{"method": "shortest-path", **options})
     if result.plan is None and not result.interrupted:
         result = reshard(case, **options)

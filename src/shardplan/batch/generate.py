@@ -2,10 +2,14 @@
 
 import math
 import random
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from shardplan.model.errors import InputError
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+MAX_GENERATED_NODES = 1_000_000
 
 _MEAN_SECONDS = 1e-3
 _MEAN_WEIGHT_BYTES = 100e6
@@ -15,7 +19,7 @@ _MOST_PARENTS = 3
 
 def generate_graph(
     nodes: int, *, ccr: float = 1.0, seed: int = 0, bandwidth: float = 16e9
-) -> nx.DiGraph:
+) -> "nx.DiGraph":
     """A layered graph for `place`, in which each node reads from up to three in the layer above.
 
     Parameters
@@ -26,6 +30,10 @@ def generate_graph(
     """
     if nodes < 1 or not 0 <= ccr * bandwidth < math.inf:
         raise InputError("a graph needs at least one node, and a ccr and bandwidth of 0 or more")
+    if nodes > MAX_GENERATED_NODES:
+        raise InputError(f"a graph may have {MAX_GENERATED_NODES:,} nodes, not {nodes:,}")
+    import networkx as nx  # A batch with nothing left to do need not wait for it.
+
     rng = random.Random(seed)
     times = _around(_MEAN_SECONDS, nodes, rng)
     weights = _around(_MEAN_WEIGHT_BYTES, nodes, rng)

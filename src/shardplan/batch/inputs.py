@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from shardplan.batch.references import files_behind
 from shardplan.batch.runs import File, Generated, Input
 from shardplan.batch.schema import GeneratorSchema, InputSchema
 from shardplan.formats.files import read_json, reading
@@ -67,7 +68,16 @@ def read_inputs(entry: InputSchema, folders: Folders) -> Iterator[Input]:
         name = input.name
         if entry.label:
             name = entry.label if is_single else f"{entry.label}/{name}"
-        yield Input(name, input.content, {**input.attributes, **entry.attributes})
+        yield Input(
+            name, input.content, {**input.attributes, **entry.attributes}, _references(input)
+        )
+
+
+def _references(input: Input) -> tuple[File, ...]:
+    if isinstance(input.content, Generated):
+        return ()
+    content = input.content.path if isinstance(input.content, File) else input.content
+    return tuple(map(File.referred_to, files_behind(content)))
 
 
 def _generated(spec: GeneratorSchema) -> Iterator[Input]:

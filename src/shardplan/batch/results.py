@@ -2,6 +2,7 @@
 
 import csv
 import io
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 from shardplan.batch.record import Failure
 from shardplan.batch.runs import OPTION_PREFIX
 from shardplan.batch.store import INDEX, Store, join
-from shardplan.batch.table import COLUMNS, columns_of
+from shardplan.batch.table import COLUMNS, columns_of, is_number
 from shardplan.formats.files import StrPath, read_text, reading
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.model.result import Progress, Status
@@ -55,13 +56,13 @@ def _read_csv(path: Path) -> pd.DataFrame:
     separator = max(",;\t", key=text.partition("\n")[0].count)
     try:
         lines = [
-            [cell.strip().removeprefix("'") or None for cell in line]
+            [cell.strip() or None for cell in line]
             for line in csv.reader(io.StringIO(text, newline=""), delimiter=separator)
         ]
     except csv.Error as error:
         raise InputError(f"not valid CSV: {error}") from error
     header, *rows = [line for line in lines if any(line)] or [[]]
-    names = [name and _column(name) for name in header]
+    names = [name and _column(name.removeprefix("'")) for name in header]
     for name in _REQUIRED:
         if names.count(name) != 1:
             raise InputError(f"the first line must name the column {name!r}, once")
@@ -70,11 +71,19 @@ def _read_csv(path: Path) -> pd.DataFrame:
             raise InputError(f"row {number} has {len(row)} cells, but the header {len(names)}")
     frame = pd.DataFrame(rows, columns=names)
     frame = frame.loc[:, frame.columns.notna() & ~frame.columns.duplicated()]
-    for name in frame.columns.difference(COLUMNS):
-        numbers = pd.to_numeric(frame[name], errors="coerce")
-        if numbers.count() == frame[name].count():
-            frame[name] = numbers
+    for name in frame.columns:
+        cells = frame[name].dropna()
+        plain = [cell for cell in cells if not cell.startswith("'")]
+        has_numbers = name not in COLUMNS and all(map(is_number, plain))
+        frame[name] = frame[name].map(partial(_value, has_numbers), na_action="ignore")
     return frame
+
+
+def _value(is_numeric: bool, cell: str) -> Any:
+    """A quote in front marks text, whatever follows it."""
+    if cell.startswith("'") or not is_numeric:
+        return cell.removeprefix("'") or None
+    return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
 
 
 def _column(heading: str) -> str:

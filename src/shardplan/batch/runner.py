@@ -21,6 +21,7 @@ from shardplan.batch.task import Task
 from shardplan.formats.files import StrPath, reading
 from shardplan.model.errors import InputError
 from shardplan.model.result import Limits
+from shardplan.runtime.signals import sigterm_interrupts
 
 _GRACE_SECONDS = 30
 """Beyond twice its time limit, what a run gets for reading its input and saving its plan."""
@@ -87,7 +88,7 @@ def run_batch(
     store = Store(Path(folder).absolute())
     if dry_run or len(store.recorded(selected)) < len(selected) or retry or redo:
         _vet(loaded, selected.values(), 1 if scheduler else jobs)
-    with nullcontext() if dry_run else store.locked():
+    with sigterm_interrupts(), nullcontext() if dry_run else store.locked():
         records = store.read(run.key for run in loaded.runs)
         unwanted |= {key for key, record in records.items() if retry and record.failed}
         pending = [run for key, run in selected.items() if key not in records or key in unwanted]

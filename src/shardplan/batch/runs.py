@@ -13,6 +13,8 @@ from shardplan.formats.files import sha256
 OPTION_PREFIX = "option_"
 """Keeps the column of the option `objective` apart from that of the result."""
 
+_LARGEST_HASHED = 2**28
+
 
 class File(NamedTuple):
     """A file that a run reads, with its content's hash when the suite was read."""
@@ -23,6 +25,14 @@ class File(NamedTuple):
     @classmethod
     def at(cls, path: Path) -> "File":
         return cls(path.absolute(), sha256(path))
+
+    @classmethod
+    def referred_to(cls, path: Path) -> "File":
+        """Weights may take minutes to hash, so a large file counts by its size and its date."""
+        status = path.stat()
+        if status.st_size <= _LARGEST_HASHED:
+            return cls.at(path)
+        return cls(path.absolute(), f"{status.st_size} bytes at {status.st_mtime_ns}")
 
 
 class Generated(NamedTuple):
@@ -36,11 +46,12 @@ class Generated(NamedTuple):
 
 @dataclass(frozen=True)
 class Input:
-    """A file, one case out of a file, or a graph to generate."""
+    """A file, one case out of a file, or a graph to generate; and the files it refers to."""
 
     name: str
     content: File | Generated | Mapping[str, Any]
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    references: tuple[File, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,13 +80,17 @@ class Run:
     def key(self) -> str:
         """A hash of all that decides the outcome. Names, labels and paths are no part of it."""
         method = (self.method.name, self.method.sources, self.method.parameters)
-        identity = _by_content((self.command, self.input.content, method, self.options, self.seed))
+        parts = (self.command, self.input.content, method, self.options, self.seed)
+        identity = _by_content((*parts, *self.input.references))
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:20]
 
     @property
-    def files(self) -> list[File]:
+    def changed_files(self) -> list[Path]:
+        """The files that are no longer as they were when the suite was read."""
         parts = (self.input.content, *self.method.sources, *self.options.values())
-        return [part for part in parts if isinstance(part, File)]
+        changed = [part for part in parts if isinstance(part, File) and File.at(part.path) != part]
+        changed += [file for file in self.input.references if File.referred_to(file.path) != file]
+        return [file.path for file in changed]
 
     @cached_property
     def description(self) -> dict[str, Any]:

@@ -4,12 +4,11 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from shardplan.batch.generate import MAX_GENERATED_NODES
 from shardplan.formats.quantities import Bytes, Rate, Seconds
 from shardplan.formats.schema import Schema
 from shardplan.model.errors import InputError, unknown_name
 from shardplan.planners.registry import commands
-
-MAX_GENERATED_NODES = 1_000_000
 
 T = TypeVar("T")
 

@@ -26,6 +26,7 @@ from shardplan.batch.solving import carry_out
 from shardplan.batch.task import Task
 from shardplan.model.units import format_bytes
 from shardplan.planners.registry import call_of
+from shardplan.solvers.core import fork_server
 
 _SECONDS_BETWEEN_SAMPLES = 0.2
 _LOG_BYTES = 8000
@@ -74,6 +75,7 @@ def _work(task: Task, sender: Connection, log: IO[bytes], client: Connection) ->
     os.dup2(log.fileno(), 1)
     os.dup2(log.fileno(), 2)
     record = carry_out(task)
+    fork_server.close_all()  # Only then does the time of their children count as ours.
     usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     record.cpu_seconds = sum(usage.ru_utime + usage.ru_stime for usage in usages)
     record.peak_memory = max(usage.ru_maxrss for usage in usages) * _MAXRSS_BYTES

@@ -14,11 +14,13 @@ from shardplan.batch.record import Failure, Record
 from shardplan.batch.runs import File, Generated, Run
 from shardplan.batch.store import PLANS
 from shardplan.batch.task import Task
-from shardplan.formats.files import sha256
+from shardplan.formats.files import is_onnx
 from shardplan.formats.quantities import parse_bytes
+from shardplan.heuristics.compiled import COMPILING_NOTE
 from shardplan.model.errors import InputError, ShardplanError
 from shardplan.planners.kind import AnyResult
 from shardplan.planners.registry import call_of, kind_of
+from shardplan.solvers.core import fork_server
 from shardplan.solvers.core.user_methods import import_function
 
 
@@ -29,6 +31,8 @@ def carry_out(task: Task) -> Record:
         result, capacity = _solve(task.run)
         if result.interrupted:
             return Record(status=Failure.ERROR, reason="the run was interrupted")
+        if result.fault:
+            return Record(status=Failure.CRASH, reason=result.fault)
         return _record(task, result, capacity)
     except ShardplanError as error:
         if error.__cause__:
@@ -43,9 +47,10 @@ def carry_out(task: Task) -> Record:
 
 def _solve(run: Run) -> tuple[AnyResult, int | None]:
     """The result, and the capacity in bytes that the `memory` option came to."""
-    for file in run.files:
-        if sha256(file.path) != file.sha256:
-            raise InputError(f"{file.path} changed while the batch was running")
+    if changed := run.changed_files:
+        raise InputError(f"{changed[0]} changed while the batch was running")
+    if isinstance(run.input.content, File) and is_onnx(run.input.content.path):
+        fork_server.start_early()  # Importing ONNX Runtime starts a thread.
     planner = partial(call_of(run.command), _argument(run.input.content))
     options = {name: _argument(value) for name, value in run.options.items()}
     if (share := memory_share(options.get("memory"))) is not None:
@@ -56,6 +61,9 @@ def _solve(run: Run) -> tuple[AnyResult, int | None]:
         function = partial(import_function(run.method.name), **run.method.parameters)
         options["heuristics"] = {run.method.name: function}
     result = planner(method=run.method.name, seed=run.seed, **options)
+    if COMPILING_NOTE in result.notes and (loops := kind_of(result.planner).planner.loops):
+        loops.load()  # A recorded result must not depend on what the cache held.
+        result = planner(method=run.method.name, seed=run.seed, **options)
     return result, parse_bytes(options["memory"]) if "memory" in options else None
 
 

@@ -53,10 +53,24 @@ def column_named(name: str, columns: Collection[str]) -> str:
 def format_csv(rows: Sequence[Row]) -> str:
     """The text of `results.csv`."""
     text, columns = io.StringIO(), columns_of(rows)
-    lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
-    csv.writer(text).writerows(map(_as_text, line) for line in lines)
+    writer = csv.writer(text)
+    writer.writerow(_as_text(column, column) for column in columns)
+    writer.writerows([_as_text(row.get(column), column) for column in columns] for row in rows)
     return text.getvalue()
 
 
-def _as_text(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(ESCAPED) else cell
+def is_number(text: str) -> bool:
+    """Whether a cell would be read as a number."""
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _as_text(cell: Any, column: str) -> Any:
+    """An attribute such as "1.10" gets the quote too, or it would come back as a number."""
+    if not isinstance(cell, str):
+        return cell
+    is_ambiguous = column not in COLUMNS and is_number(cell)
+    return f"'{cell}" if is_ambiguous or cell.startswith(ESCAPED) else cell

@@ -18,6 +18,7 @@ from shardplan.formats.files import check_output
 from shardplan.formats.plan import summary
 from shardplan.model.result import Progress
 from shardplan.planners.kind import AnyResult, Table
+from shardplan.solvers.core import fork_server
 
 _SECONDS_BETWEEN_LINES = 1.0
 
@@ -33,6 +34,7 @@ def run_planner(
     if output:
         files = [*inputs, options["cluster"], options.get("stats"), *options.get("profile", ())]
         check_output(output, files)
+    fork_server.start_early()  # The progress line and ONNX Runtime will start threads.
     with _live_progress() as on_progress:
         result = planner(*inputs, on_progress=on_progress, **given(options))
     # Saving comes first, so that a closed pipe cannot lose the plan, nor a full disk the figures.

@@ -1,5 +1,6 @@
 """The `shardplan` command, and the one place where errors become messages."""
 
+import os
 import pkgutil
 import sys
 from importlib import import_module
@@ -10,14 +11,19 @@ import click
 
 from shardplan.cli import commands
 from shardplan.model.errors import InputError, ShardplanError
+from shardplan.runtime.signals import sigterm_interrupts
+from shardplan.solvers.core.environment import SINGLE_THREADED
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # Last, so that a user's heuristic is found but their files never shadow a library.
         sys.path.append(str(Path.cwd()))
+        if "numpy" not in sys.modules:
+            os.environ.update({**SINGLE_THREADED, **os.environ})  # It lets the solvers fork.
         try:
-            return super().invoke(ctx)
+            with sigterm_interrupts():
+                return super().invoke(ctx)
         except ShardplanError as error:
             click.echo(f"error: {error}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)

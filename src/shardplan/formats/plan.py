@@ -53,6 +53,9 @@ class PlanSchema(Schema):
     history: list[Progress]
     problem_sha256: str
     problem: Any
+    constraints: list[str] = Field(default_factory=list)
+    plan_sha256: str | None = None
+    fault: str | None = None
     prices_sha256: str | None = None
     prices: Any = None
 

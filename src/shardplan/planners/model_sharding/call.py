@@ -23,6 +23,7 @@ from shardplan.model.model_sharding.problem import (
 from shardplan.model.model_sharding.rules import Rule, rule_name
 from shardplan.model.result import Result, Source
 from shardplan.planners.fallbacks import fallback_report
+from shardplan.planners.model_sharding.fewer_devices import with_advice
 from shardplan.planners.model_sharding.inputs import (
     profiled_times,
     read_for_sharding,
@@ -54,6 +55,8 @@ def shard_model(
     measured, profile_notes = profiled_times(model, source.dims, devices, profiles)
     flow = Dataflow(sharded_graph(model, source.dims), rules, measured)
     result = solve(PLANNER, ModelShardingProblem(flow, devices, meshes), **options)
+    if mesh is None and options.get("method", "auto") in PLANNER.strategies:
+        result = with_advice(result)
     details, guesses = _fallbacks(result)
     notes = (*_model_notes(model), *profile_notes, *_notes(flow), *guesses, *result.notes)
     return replace(result, source=source, notes=notes, details=details)
