@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from shardplan.cli.main import main
+from shardplan.heuristics.compiled import ANNEALING, NETWORK_LOOPS
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -34,3 +35,16 @@ def cli(tmp_path, monkeypatch):
         return outcome.output
 
     return run
+
+
+@pytest.fixture(scope="session")
+def compiled_loops():
+    ANNEALING.load()
+    NETWORK_LOOPS.load()
+
+
+@pytest.fixture(autouse=True)
+def warm_cache(request):
+    """What a planner finds within a time limit must not depend on which tests ran before."""
+    if request.path.parent.name in ("placement", "sharding", "model_sharding"):
+        request.getfixturevalue("compiled_loops")

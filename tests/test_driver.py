@@ -1,6 +1,5 @@
 """The rules that every planner gets from the driver, shown on placement."""
 
-import gc
 import os
 import signal
 import subprocess
@@ -47,9 +46,11 @@ def test_best_plan_survives_the_solver(solved, ending, note):
     result = solve_with(strategy, solved.problem)
     assert (result.status, result.plan, result.method) == (Status.FEASIBLE, solved.plan, "doomed")
     assert note in result.notes[0]
+    assert note in result.fault
 
 
-def test_ctrl_c_saves_the_best_plan_so_far(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_saves_the_best_plan_so_far(tmp_path, stop):
     command = [sys.executable, "-m", "shardplan", "place", TINY_LLAMA, "--cluster", "5xt4"]
     command += ["--objective", "throughput", "--time-limit", "200", "-o", tmp_path / "plan.json"]
     with subprocess.Popen(
@@ -60,32 +61,48 @@ def test_ctrl_c_saves_the_best_plan_so_far(tmp_path):
     ) as process:
         assert b"cost" in process.stderr.readline()
         time.sleep(1)
-        os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, stop)
         assert b"Traceback" not in process.stderr.read()
     saved = shardplan.load(tmp_path / "plan.json")
     assert (process.returncode, saved.interrupted, saved.status) == (0, True, Status.FEASIBLE)
 
 
-def test_the_solver_never_frees_its_parents_garbage(solved):
-    parent = os.getpid()
+def test_the_solver_never_frees_its_parents_garbage():
+    script = """
+import gc, os
+from shardplan.solvers.core.forking import fork
+parent = os.getpid()
+class Session:
+    def __del__(self):
+        if os.getpid() != parent:
+            os._exit(3)  # A real session would hang here, joining threads that are gone.
+gc.disable()
+garbage = Session()
+garbage.cycle = garbage
+del garbage
+assert os.waitpid(fork(gc.collect), 0)[1] == 0
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
-    class Session:
-        def __del__(self):
-            if os.getpid() != parent:
-                os._exit(3)  # A real session would hang here, joining threads that are gone.
 
-    def strategy(search):
-        gc.collect()
-        search.offer(solved.plan, "alive")
+@pytest.mark.parametrize("factor", [1, 0.5])
+def test_a_hook_may_not_change_the_objective(solved, factor):
+    rule = Constraint(
+        lambda *_: True, lambda model, on: model.minimize(factor * on["embed", "cpu"])
+    )
+    with pytest.raises(shardplan.InputError, match="changed the objective"):
+        shardplan.place(solved.problem, warm_start=False, constraints=[rule])
 
-    gc.disable()
-    try:
-        garbage = Session()
-        garbage.cycle = garbage
-        del garbage
-        assert solve_with(strategy, solved.problem).method == "alive"
-    finally:
-        gc.enable()
+
+def test_an_edit_at_the_same_cost_does_not_pass_for_keeping_a_constraint(tmp_path, cli):
+    rule = Constraint(lambda problem, plan: plan[0] == 0, name="n0 on the first")
+    result = shardplan.place(shardplan.generate_graph(1), cluster="2xt4", constraints=[rule])
+    shardplan.save(result, path := tmp_path / "plan.json")
+    stored = shardplan.load(path)
+    assert (stored.status, stored.constraints) == (Status.OPTIMAL, ("n0 on the first",))
+    path.write_text(path.read_text().replace('"n0": "t4:0"', '"n0": "t4:1"'))
+    assert shardplan.load(path).status is Status.FEASIBLE
+    assert "n0 on the first, which a file cannot hold and was not checked" in cli("check", path)
 
 
 def test_a_saved_plan_says_that_its_bound_is_for_added_constraints(solved, tmp_path):

@@ -1,7 +1,7 @@
 """A greedy placement that prices transfers and looks past nodes that do not fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from shardplan.heuristics.clock import check_time, in_time
 from shardplan.heuristics.placement.order import device_orders, even_load, pipeline_blocks
@@ -33,11 +33,11 @@ class _Partial:
         self.loads = [0.0] * problem.num_devices
         self._memories = [DeviceMemory(problem, capacity) for capacity in problem.capacities]
         self._present: set[tuple[int, int]] = set()
-        self._times: list[list[float]] = problem.weighted_times.tolist()
+        self._time_of: Callable[[int, int], float] = problem.weighted_times.item
 
     def price(self, nodes: list[int], device: int) -> float:
         """The time to run the nodes on the device and to fetch the inputs that it lacks."""
-        time = sum(self._times[node][device] for node in nodes)
+        time = sum(self._time_of(node, device) for node in nodes)
         for tensor in {t for node in nodes for t in self.problem.reads[node]}:
             if (tensor, device) not in self._present:
                 time += self._fetch_time(tensor, device)

@@ -18,16 +18,17 @@ def ort_greedy(problem: PlacementProblem, limits: Limits) -> Placement | None:
     group_charges = np.zeros(len(problem.groups), dtype=np.int64)
     np.add.at(group_charges, problem.group_of, charges)
     homes: dict[int, int] = {}
+    is_waiting = np.ones(len(problem.groups), dtype=bool)
+    leaders = np.array([members[0] for members in problem.groups], dtype=np.int64)
     devices = problem.cluster.devices
     for device in sorted(range(len(devices)), key=lambda index: devices[index].is_cpu):
         used, capacity = 0, problem.capacities[device]
-        for group, members in enumerate(problem.groups):
-            if group in homes or not problem.allowed[members[0], device]:
-                continue
+        for group in np.flatnonzero(is_waiting & problem.allowed[leaders, device]):
             used += group_charges[group]
             if capacity is not None and used >= capacity:
                 break
-            homes[group] = device
+            homes[int(group)] = device
+            is_waiting[group] = False
     if len(homes) < len(problem.groups):
         return None
     return tuple(homes[group] for group in problem.group_of)

@@ -11,11 +11,11 @@ from shardplan.model.placement.problem import Memory, PlacementProblem
 
 @dataclass
 class _Usage:
-    """One device under one workload."""
+    """One device under one workload. The views give plain integers, without a copy per device."""
 
-    sizes: list[int]
-    held: list[int]
-    scratch: list[int]
+    sizes: memoryview
+    held: memoryview
+    scratch: memoryview
     live: Ints
     resident: int = 0
     peak: int = 0
@@ -32,7 +32,7 @@ class DeviceMemory:
     def __post_init__(self) -> None:
         steps = self.problem.num_nodes
         self._usages = [
-            _Usage(w.sizes.tolist(), w.held.tolist(), w.scratch.tolist(), np.zeros(steps, np.int64))
+            _Usage(w.sizes.data, w.held.data, w.scratch.data, np.zeros(steps, np.int64))
             for w in (self.problem.workloads if self.capacity is not None else ())
         ]
 

@@ -14,7 +14,8 @@ def with_cluster_rules(problem: PlacementProblem) -> PlacementProblem:
     cluster = problem.cluster
     barred = np.zeros((problem.num_nodes, problem.num_devices), dtype=bool)
     for column, device in enumerate(cluster.devices):
-        barred[:, column] = [node.op_type in device.unsupported for node in problem.nodes]
+        if device.unsupported:
+            barred[:, column] = [node.op_type in device.unsupported for node in problem.nodes]
     for pattern, name in cluster.pins.items():
         barred[_matching(problem, pattern)] |= np.arange(len(cluster)) != cluster.index(name)
     together = tuple(

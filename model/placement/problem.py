@@ -286,5 +286,8 @@ class PlacementProblem:
             and (devices[a].is_cpu, devices[a].capacity) == (devices[b].is_cpu, devices[b].capacity)
             and all(np.array_equal(w.times[:, a], w.times[:, b]) for w in self.workloads)
             and link(a, b) == link(b, a)
-            and all(link(a, c) == link(b, c) and link(c, a) == link(c, b) for c in others)
+            and (
+                self.cluster.topology.are_alike((a, b))
+                or all(link(a, c) == link(b, c) and link(c, a) == link(c, b) for c in others)
+            )
         )

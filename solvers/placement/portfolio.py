@@ -18,8 +18,9 @@ from shardplan.solvers.placement.node_sweep import node_sweep
 from shardplan.solvers.placement.one_device import prove_by_one_device
 from shardplan.solvers.placement.shortfall import explain_infeasibility
 
-_TINY, _HUGE = 100, 20_000
-"""In groups times devices: models that are solved at once, and ones too large to be of use."""
+_TINY, _SMALL, _HUGE = 100, 400, 20_000
+"""In groups times devices: models that are solved at once, often soon, and never."""
+_SECONDS_FOR_SMALL = 3.0
 _MAX_REVISIONS = 300
 
 
@@ -39,8 +40,12 @@ def auto(search: PlacementSearch) -> None:
     problem, workers = search.problem, search.limits.workers
     size = len(problem.groups) * problem.num_devices
     # The serial objective has a tight linear relaxation, so it seldom needs anything else.
-    if size <= _TINY or (problem.objective is Objective.SERIAL and size <= _HUGE):
-        whole_model(search, "cpsat", 0.5 if problem.objective is Objective.SERIAL else 0.1)
+    if problem.objective is Objective.SERIAL and size <= _HUGE:
+        whole_model(search, "cpsat", 0.5)
+    elif size <= _SMALL:
+        # Under a short limit, a tenth of the time would end just before the proof.
+        share = min(0.8, _SECONDS_FOR_SMALL / (search.remaining or 1))
+        whole_model(search, "cpsat", max(share, 0.1 if size <= _TINY else 0))
     if search.finished:
         return
     graph = flatten(problem)

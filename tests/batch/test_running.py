@@ -79,7 +79,7 @@ class Stalling:
         assert found == [(seed, "feasible") for seed in SEEDS]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_batch_resumes(write_suite, tmp_path, stop):
     batch = Stalling(write_suite, tmp_path)
     command = [sys.executable, "-m", "shardplan", "batch", batch.suite, "-o", batch.output]

@@ -18,7 +18,7 @@ from shardplan.model.model_sharding.evaluate import evaluate
 from shardplan.model.model_sharding.tiling import can_become, serves, tilings
 from shardplan.solvers.core.driver import solve
 from shardplan.solvers.sharding.planner import PLANNER
-from tests.conftest import TINY_LLAMA
+from tests.conftest import STORED, TINY_LLAMA
 from tests.model_sharding.models import problem_of, write_mlp
 from tests.onnx_models import write_model
 
@@ -264,3 +264,9 @@ def test_a_plan_whose_model_has_changed_is_refused(saved):
     write_mlp(saved[0].source.path)
     with pytest.raises(shardplan.InputError, match="has changed"):
         shardplan.load(saved[1])
+
+
+def test_a_note_says_when_fewer_devices_would_be_faster():
+    two, three = (shardplan.shard(STORED / "mlp.onnx", cluster=f"{n}xh100") for n in (2, 3))
+    assert two.objective < three.objective
+    assert "fewer devices would be faster" in three.notes[-1]

@@ -32,7 +32,7 @@ def with_advice(
     found = [(result.objective, len(problem.cluster))]
     for count in (2**power for power in range((len(problem.cluster) - 1).bit_length())):
         fewer = _on_first(problem, count)
-        for method in ("megatron", "greedy"):
+        for method in ("megatron", "data-parallel", "greedy"):
             if spent < allowed and PLANNER.lower_bound(fewer) < min(found)[0]:
                 trial = solve(PLANNER, fewer, method=method, time_limit=allowed - spent)
                 spent += trial.seconds

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 import networkx as nx
@@ -11,6 +12,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster, preset_cluster
 from shardplan.formats.quantities import Bytes
 from shardplan.formats.schema import Schema, validate, without_empty
+from shardplan.model.arrays import Ints
 from shardplan.model.errors import InputError, check_known, located
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.placement.problem import (
@@ -229,11 +231,13 @@ def _workload(schema: ProblemSchema, workload: WorkloadSchema, cluster: Cluster)
     tensors = [workload.tensors.get(tensor.name, tensor) for tensor in schema.tensors]
     keys = _time_keys(cluster)
     known = dict.fromkeys([*(key for options in keys for key in options), "cpu", "gpu"])
+    # Most nodes give their times under the same few keys, however many devices there are.
+    columns = cache(partial(_columns, keys))
     times = []
     for named, node in zip(schema.nodes, nodes, strict=True):
         with located(f"node {named.name!r}"):
             check_known("device or kind", node.time, known)
-        times.append(_expanded(node.time, keys))
+        times.append(np.take(_given(node.time), columns(tuple(node.time))))
     return Workload(
         np.array(times, dtype=np.float64),
         np.array([0 if tensor.absent else tensor.size for tensor in tensors], dtype=np.int64),
@@ -253,9 +257,20 @@ def _time_keys(cluster: Cluster) -> list[tuple[str, ...]]:
     return [(d.name, d.name.partition(":")[0], d.kind, _ANY_DEVICE) for d in cluster.devices]
 
 
+def _columns(keys: list[tuple[str, ...]], given: tuple[str, ...]) -> Ints:
+    """Per device, which of the given keys holds its time, or -1 if none does."""
+    places = {key: place for place, key in enumerate(given)}
+    return np.array([next((places[k] for k in options if k in places), -1) for options in keys])
+
+
 def _expanded(times: Mapping[str, float | None], keys: list[tuple[str, ...]]) -> list[float]:
-    row = (next((times[key] for key in options if key in times), None) for options in keys)
-    return [math.inf if time is None else time for time in row]
+    given = _given(times)
+    return [given[column] for column in _columns(keys, tuple(times))]
+
+
+def _given(times: Mapping[str, float | None]) -> list[float]:
+    """The times in the order of their keys, and last the infinite one of a device without any."""
+    return [math.inf if time is None else time for time in (*times.values(), None)]
 
 
 def _shortest_times(row: list[float], keys: list[tuple[str, ...]], cluster: Cluster) -> Any:
