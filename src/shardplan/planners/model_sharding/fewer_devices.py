@@ -39,7 +39,7 @@ def with_advice(
                 found += [(trial.objective, count)] if trial.objective else []
     seconds, count = min(found)
     result = replace(result, seconds=result.seconds + spent)
-    if meets(seconds, result.objective):
+    if meets(seconds, found[0][0]):
         return result
     note = (
         f"fewer devices would be faster: {format_seconds(seconds)} or less on {count}, "
