@@ -29,7 +29,7 @@ class _Removal(NamedTuple):
 class Folding:
     """The removals as a list of array operations, in which equal ones appear once.
 
-    Nodes with equal `classes` must have the same menu, and get the same price. `fixed` gives the
+    Nodes with equal `classes` must have the same cost row, and get the same price. `fixed` gives the
     option that each node must take, or FREE.
     """
 
@@ -64,7 +64,7 @@ class Folding:
         return float(bound), self._read_back(arrays)
 
     def _priced(self, node: int, price: float) -> Floats:
-        costs, usages = self._problem.menus[self._problem.node_menus[node]]
+        costs, usages = self._problem.cost_rows[self._problem.node_rows[node]]
         allowed = (self._fixed[node] == FREE) | (self._fixed[node] == np.arange(len(costs)))
         return np.where(allowed, costs + price * usages, np.inf)
 
@@ -111,20 +111,23 @@ class Folding:
 
 def removal_order(problem: RepeatedProblem) -> Iterator[int]:
     """Nodes with the most options go first, and like nodes together so that layers stay alike."""
-    neighbours: list[set[int]] = [set() for _ in problem.node_menus]
+    neighbours: list[set[int]] = [set() for _ in problem.node_rows]
     for first, second in problem.edges.tolist():
         neighbours[first].add(second)
         neighbours[second].add(first)
-    menus = problem.node_menus.tolist()
-    ranks = [(-len(problem.menus[menu].costs), menu, node) for node, menu in enumerate(menus)]
-    largest = [int(menu.usages.max()) for menu in problem.menus]
+    cost_rows = problem.node_rows.tolist()
+    ranks = [
+        (-len(problem.cost_rows[cost_row].costs), cost_row, node)
+        for node, cost_row in enumerate(cost_rows)
+    ]
+    largest = [int(cost_row.usages.max()) for cost_row in problem.cost_rows]
     ready = sorted(rank for rank in ranks if len(neighbours[rank[-1]]) <= 2)
     waiting = {node for node, adjacent in enumerate(neighbours) if len(adjacent) > 2}
     while ready or waiting:
         if ready:
             node = heapq.heappop(ready)[-1]
         else:  # Little is lost by cutting a small tensor with many readers.
-            node = min(waiting, key=lambda hub: largest[menus[hub]] / len(neighbours[hub]))
+            node = min(waiting, key=lambda hub: largest[cost_rows[hub]] / len(neighbours[hub]))
             waiting.remove(node)
         yield node
         for neighbour in (around := neighbours[node]):

@@ -150,13 +150,13 @@ class PriceSearch:
 
 
 def _like_moments_and_nodes(problem: RepeatedProblem) -> tuple[Ints, Ints]:
-    """Classes of moments with the same menus live, and of nodes that live through the same ones.
+    """Classes of moments with the same cost rows live, and of nodes that live through the same ones.
 
     Sums of random marks stand for multisets.
     """
     timeline, rng = problem.timeline, np.random.default_rng(0)
-    marks = rng.integers(2**40, size=len(problem.menus))[problem.node_menus]
+    marks = rng.integers(2**40, size=len(problem.cost_rows))[problem.node_rows]
     moments = np.unique(timeline.profile(marks), return_inverse=True)[1]
     elapsed = np.append(0, np.cumsum(rng.integers(2**40, size=len(moments))[moments]))
-    lives = np.column_stack((problem.node_menus, elapsed[timeline.stop] - elapsed[timeline.first]))
+    lives = np.column_stack((problem.node_rows, elapsed[timeline.stop] - elapsed[timeline.first]))
     return moments, np.unique(lives, axis=0, return_inverse=True)[1].ravel()

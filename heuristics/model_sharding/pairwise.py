@@ -38,10 +38,10 @@ class _Conversion(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """Nodes with the same options: what each option means, and the position of their menu."""
+    """Nodes with the same options: what each option means, and the position of their cost row."""
 
     meanings: Sequence[Any]
-    menu: int
+    cost_row: int
 
 
 class _TensorKind(NamedTuple):
@@ -59,22 +59,22 @@ class Pairwise:
 
     def __init__(self, model: ModelShardingProblem, options: Options) -> None:
         self.options, flow = options, options.flow
-        self._menus: list[OptionCosts] = []
+        self._cost_rows: list[OptionCosts] = []
         self._tables: list[Floats] = []
         self._kinds: list[_Kind] = []
         self._intervals: list[tuple[int, int]] = []
         self._edges: list[tuple[int, int, int]] = []
         self._reads: list[tuple[int, int, int]] = []
-        self._task_kind, self._origin_kind = cache(self._task_menu), cache(self._origin_menu)
-        self._tensor_kind = cache(self._tensor_menus)
+        self._task_kind, self._origin_kind = cache(self._task_options), cache(self._origin_options)
+        self._tensor_kind = cache(self._tensor_options)
         self._task_nodes: list[int] = []
         self._origin_nodes: dict[str, int] = {}
         self._tensor_nodes: dict[str, int] = {}
         self._add_in_run_order()
         edges = np.array(self._edges, np.int64).reshape(-1, 3)
         self.problem = RepeatedProblem(
-            self._menus,
-            np.array([kind.menu for kind in self._kinds]),
+            self._cost_rows,
+            np.array([kind.cost_row for kind in self._kinds]),
             np.array(self._intervals),
             self._tables,
             edges[:, 2],
@@ -164,15 +164,15 @@ class Pairwise:
         self._intervals.append((start, stop))
         return len(self._kinds) - 1
 
-    def _task_menu(self, twin: int) -> _Kind:
+    def _task_options(self, twin: int) -> _Kind:
         strategies = self.options.strategies(twin)
         sizes = [self.options.demand(twin, strategy).size for strategy in strategies]
         return self._menu(strategies, sizes, [self.options.seconds(twin, s) for s in strategies])
 
-    def _origin_menu(self, value: Value, origins: Tilings) -> _Kind:
+    def _origin_options(self, value: Value, origins: Tilings) -> _Kind:
         return self._menu(origins, [self.options.size(origin, value) for origin in origins])
 
-    def _tensor_menus(
+    def _tensor_options(
         self, value: Value, sources: Tilings, reads: tuple[Tilings, ...], movable: bool
     ) -> _TensorKind:
         pending = dict.fromkeys(
@@ -219,10 +219,10 @@ class Pairwise:
     def _menu(
         self, meanings: Sequence[Any], sizes: list[int], seconds: list[float] | None = None
     ) -> _Kind:
-        self._menus.append(
+        self._cost_rows.append(
             OptionCosts(np.array(seconds or [0.0] * len(sizes)), np.array(sizes, np.int64))
         )
-        return _Kind(meanings, len(self._menus) - 1)
+        return _Kind(meanings, len(self._cost_rows) - 1)
 
     def _table(self, rows: list[list[float]] | Floats) -> int:
         self._tables.append(np.array(rows, np.float64))

@@ -26,12 +26,12 @@ class RepeatedProblem:
 
     Attributes
     ----------
-    node_menus, edge_tables
-        The position in `menus` for each node, and in `tables` for each edge.
+    node_rows, edge_tables
+        The position in `cost_rows` for each node, and in `tables` for each edge.
     """
 
-    menus: Sequence[OptionCosts] = field(repr=False)
-    node_menus: Ints
+    cost_rows: Sequence[OptionCosts] = field(repr=False)
+    node_rows: Ints
     intervals: Ints
     tables: Sequence[Floats] = field(repr=False)
     edge_tables: Ints
@@ -45,7 +45,9 @@ class RepeatedProblem:
     @cached_property
     def sizes(self) -> Ints:
         """The number of options of each node."""
-        return np.array([len(menu.costs) for menu in self.menus], np.int64)[self.node_menus]
+        return np.array([len(cost_row.costs) for cost_row in self.cost_rows], np.int64)[
+            self.node_rows
+        ]
 
     @cached_property
     def ceiling(self) -> float:
@@ -54,18 +56,18 @@ class RepeatedProblem:
         def dearest(rows: Sequence[Floats]) -> Floats:
             return np.array([row.max(where=row < np.inf, initial=0) for row in rows])
 
-        nodes = dearest([menu.costs for menu in self.menus])[self.node_menus]
+        nodes = dearest([cost_row.costs for cost_row in self.cost_rows])[self.node_rows]
         return float(nodes.sum() + dearest(self.tables)[self.edge_tables].sum())
 
     def cost(self, choice: Ints) -> float:
         tails, heads = self.edges.T
         entries = choice[tails] * self.sizes[heads] + choice[heads]
-        nodes = self._costs.pick(self.node_menus, choice)
+        nodes = self._costs.pick(self.node_rows, choice)
         return float(nodes.sum() + self._entries.pick(self.edge_tables, entries).sum())
 
     def profile(self, choice: Ints) -> Ints:
         """The live usage at each moment of the timeline."""
-        return self.timeline.profile(self._usages.pick(self.node_menus, choice).astype(np.int64))
+        return self.timeline.profile(self._usages.pick(self.node_rows, choice).astype(np.int64))
 
     def fits(self, choice: Ints) -> bool:
         within = self.limit is None or self.profile(choice).max(initial=0) <= self.limit
@@ -85,8 +87,8 @@ class RepeatedProblem:
 
         return ShardingProblem(
             offsets(self.sizes),
-            in_ticks([menu.costs for menu in self.menus], self.node_menus),
-            np.concatenate([self.menus[menu].usages for menu in self.node_menus]),
+            in_ticks([cost_row.costs for cost_row in self.cost_rows], self.node_rows),
+            np.concatenate([self.cost_rows[cost_row].usages for cost_row in self.node_rows]),
             self.intervals,
             self.edges,
             in_ticks(self.tables, self.edge_tables),
@@ -95,11 +97,11 @@ class RepeatedProblem:
 
     @cached_property
     def _costs(self) -> "_Pool":
-        return _Pool([menu.costs for menu in self.menus])
+        return _Pool([cost_row.costs for cost_row in self.cost_rows])
 
     @cached_property
     def _usages(self) -> "_Pool":
-        return _Pool([menu.usages for menu in self.menus])
+        return _Pool([cost_row.usages for cost_row in self.cost_rows])
 
     @cached_property
     def _entries(self) -> "_Pool":

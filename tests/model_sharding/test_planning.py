@@ -24,13 +24,13 @@ from tests.onnx_models import write_model
 
 
 def random_repeated_problem(rng):
-    """Seven nodes that share three menus, on a graph that may be too dense to fold exactly."""
-    menus = [OptionCosts(rng.uniform(0, 1, 3), rng.integers(0, 2**36, 3)) for _ in range(3)]
+    """Seven nodes that share three cost rows, on a graph that may be too dense to fold exactly."""
+    cost_rows = [OptionCosts(rng.uniform(0, 1, 3), rng.integers(0, 2**36, 3)) for _ in range(3)]
     tables = [np.where(rng.random((3, 3)) < 0.15, np.inf, rng.random((3, 3))) for _ in range(3)]
     edges = np.array([rng.choice(7, 2, replace=False) for _ in range(rng.integers(4, 18))])
     intervals, uses = np.sort(rng.integers(0, 5, (7, 2))), rng.integers(0, 3, len(edges))
     limit = int(rng.integers(2**35, 2**37))
-    return RepeatedProblem(menus, rng.integers(0, 3, 7), intervals, tables, uses, edges, limit)
+    return RepeatedProblem(cost_rows, rng.integers(0, 3, 7), intervals, tables, uses, edges, limit)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -49,9 +49,9 @@ def test_the_highest_prices_do_not_round_the_bound_above_the_optimum():
     """The only plan that fits costs 2 us and fills the memory exactly."""
     no_edges = np.empty((0, 2), np.int64)
     for limit in range(2**34, 2**34 + 10**9, 10**8):
-        menu = OptionCosts(np.array([2e-6, 0]), np.array([limit, 2 * limit]))
+        cost_row = OptionCosts(np.array([2e-6, 0]), np.array([limit, 2 * limit]))
         shape = np.array([0]), np.array([[0, 1]]), [], no_edges[:, 0], no_edges
-        search = PriceSearch(RepeatedProblem([menu], *shape, limit))
+        search = PriceSearch(RepeatedProblem([cost_row], *shape, limit))
         search.raise_bound(stop=lambda: False)
         assert search.bound <= 2e-6
 
