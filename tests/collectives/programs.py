@@ -140,3 +140,27 @@ def misbehave(world, how, folder=None):
         case "collective":
             world.all_gather(array)
     world.all_reduce(array)
+
+
+def send_in_a_cycle(world):
+    world.send(np.ones(1), (world.rank + 1) % world.size)
+
+
+def meet_in_a_cycle(world):
+    """Ranks 1 to 3 each wait for the next. Rank 4 waits for rank 3, and rank 0 ends."""
+    pairs = {1: [1, 2], 2: [2, 3], 3: [3, 1], 4: [4, 3]}
+    if pair := pairs.get(world.rank):
+        world.split([pair]).barrier()
+
+
+def relay_slowly(world):
+    """A ring of waits that is open at rank 0, which takes long before it sends and after."""
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    if world.rank == 0:
+        time.sleep(0.7)
+        world.send(np.array([0]), after)
+        return world.receive(before)[0]
+    received = world.receive(before)[0]
+    time.sleep(0.7 if after == 0 else 0)
+    world.send(np.array([world.rank]), after)
+    return received

@@ -1,11 +1,12 @@
 """A job that goes wrong ends with a message, and leaves nothing running."""
 
 import os
+import re
 import subprocess
 import sys
+import threading
 from functools import partial
 
-import numpy as np
 import psutil
 import pytest
 
@@ -54,7 +55,31 @@ def test_simulator_names_the_rank(how):
 
 def test_simulator_finds_a_deadlock():
     with pytest.raises(ShardplanError, match=r"rank 2 waits in send.*deadlock"):
-        Simulator(3).run(lambda world: world.send(np.ones(1), (world.rank + 1) % 3))
+        Simulator(3).run(programs.send_in_a_cycle)
+
+
+@needs_mpi
+def test_mpi_names_only_the_ranks_in_a_cycle():
+    waits = ", ".join(rf"rank {rank} waits in barrier\(\) among ranks \d, \d" for rank in (1, 2, 3))
+    with pytest.raises(ShardplanError, match=f"^{waits}: a deadlock"):
+        Mpi(5).run(programs.meet_in_a_cycle)
+
+
+@needs_mpi
+def test_a_cycle_ends_a_users_job():
+    script = """
+from shardplan.runtime import Mpi
+from tests.collectives.programs import send_in_a_cycle
+Mpi(3).run(send_in_a_cycle)
+"""
+    job = in_own_job(3, "-c", script)
+    assert job.returncode and re.search("rank 0 waits.*rank 1 waits.*rank 2 waits", job.stderr)
+
+
+@needs_mpi
+def test_ranks_that_wait_for_a_slow_one_are_no_deadlock(capsys):
+    assert Mpi(3).run(programs.relay_slowly) == [2, 0, 1]
+    assert not capsys.readouterr().err
 
 
 @needs_mpi
@@ -120,13 +145,16 @@ def test_a_rank_that_cannot_read_its_input_ends_a_users_job():
 
 
 @needs_mpi
-def test_a_job_that_succeeds_shows_only_what_its_ranks_print(monkeypatch, tmp_path, capsys):
-    launcher = tmp_path / "mpiexec"
-    launcher.write_text(f'#!/bin/sh\n"{mpi_environment.find_mpiexec()}" "$@"\necho BAD TERMINATION')
-    launcher.chmod(0o755)
-    monkeypatch.setattr("shardplan.runtime.mpi_launch.find_mpiexec", lambda: launcher)
-    assert Mpi(2).run(lambda world: os.write(1, b"hello ")) == [6, 6]
-    assert capsys.readouterr().err == "hello hello "
+def test_a_job_that_succeeds_shows_only_what_its_ranks_print(capsys):
+    """mpiexec used to kill the rank that ended last, and to print "BAD TERMINATION"."""
+
+    def program(world):
+        if world.rank == 1:
+            threading.Timer(0.5, os.write, (2, b"late")).start()
+        return os.write(1, b"hello ")
+
+    assert Mpi(2).run(program) == [6, 6]
+    assert capsys.readouterr().err == "hello hello late"
 
 
 def test_without_mpi_the_error_says_what_to_install(monkeypatch):

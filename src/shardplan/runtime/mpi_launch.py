@@ -5,9 +5,9 @@ failure. Each rank is a watcher and a forked worker, because a killed process ca
 """
 
 import fcntl
-import multiprocessing
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,7 +27,7 @@ from shardplan.runtime.mpi_environment import find_mpiexec, launched_rank, local
 from shardplan.runtime.transport import failure
 from shardplan.runtime.usage import Usage
 
-_FAILURE, _LOCK, _LOG, _PRINTED = "failure", "lock", "log", "printed"
+_FAILURE, _LOCK, _LOG = "failure", "lock", "log"
 _GRACE_SECONDS = 5
 
 
@@ -40,15 +40,13 @@ def launch(tasks: Sequence[Task[T]], costs: CostModel) -> list[tuple[T, Usage]]:
                 _store(folder / f"{rank}.task", (task, costs))
             except (TypeError, pickle.PicklingError) as error:
                 raise InputError(f"rank {rank}'s program cannot be sent to it: {error}") from error
-        (folder / _PRINTED).touch()
         status = _run_mpiexec(folder, len(tasks))
-        printed = (folder / _PRINTED).read_text(errors="replace")
+        printed = (folder / _LOG).read_text(errors="replace")
         if (folder / _FAILURE).exists():
             raise _load(folder / _FAILURE)
         results = [folder / f"{rank}.result" for rank in range(len(tasks))]
         if not all(result.exists() for result in results):
-            log = printed + (folder / _LOG).read_text(errors="replace")
-            raise ShardplanError(f"mpiexec ended with status {status}: {log.strip()[-2000:]}")
+            raise ShardplanError(f"mpiexec ended with status {status}: {printed.strip()[-2000:]}")
         sys.stderr.write(printed)
         return [_load(result) for result in results]
 
@@ -78,16 +76,19 @@ def _run_mpiexec(folder: Path, num_ranks: int) -> int:
 
 
 def _watch(folder: Path, rank: int) -> NoReturn:
-    # Apart from mpiexec's log, whose remarks on how ranks ended are moot once all results are in.
-    with (folder / _PRINTED).open("a") as printed:
-        os.dup2(printed.fileno(), 1)
-        os.dup2(printed.fileno(), 2)
-    worker = multiprocessing.get_context("fork").Process(target=_work, args=(folder, rank))
-    with (folder / _LOCK).open() as lock:
-        worker.start()
-        _after(lambda: fcntl.flock(lock, fcntl.LOCK_SH), worker.kill)
-        worker.join()
-    status = worker.exitcode or 0
+    watcher_gone, watcher_alive = os.pipe()
+    worker = os.fork()
+    if not worker:
+        os.close(watcher_alive)
+        killed = ShardplanError(f"rank {rank} was killed")
+        _after(lambda: os.read(watcher_gone, 1), lambda: _fail(folder, killed))
+        _work(folder, rank)
+        # Not os._exit, by which multiprocessing ends a child: MPICH signs off from mpiexec in a C
+        # exit handler. Without that, mpiexec kills the other ranks and prints "BAD TERMINATION".
+        sys.exit(0)
+    lock = os.open(folder / _LOCK, os.O_RDONLY)
+    _after(lambda: fcntl.flock(lock, fcntl.LOCK_SH), lambda: os.kill(worker, signal.SIGKILL))
+    status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     if status < 0:
         _fail(folder, ShardplanError(f"rank {rank} was killed by signal {-status}"))
     if not (folder / f"{rank}.result").exists():
@@ -96,8 +97,6 @@ def _watch(folder: Path, rank: int) -> NoReturn:
 
 
 def _work(folder: Path, rank: int) -> None:
-    if watcher := multiprocessing.parent_process():
-        _after(watcher.join, lambda: _fail(folder, ShardplanError(f"rank {rank} was killed")))
     try:
         from shardplan.runtime.mpi_transport import MpiTransport
 

@@ -4,9 +4,8 @@ Schedules run over point-to-point messages of raw bytes, and numpy reduces. MPI'
 lack bfloat16, fp8 and avg, and leave different results on different ranks after a NaN.
 """
 
-import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -24,12 +23,12 @@ from shardplan.runtime.usage import Meter, Usage
 try:
     from mpi4py import MPI
     from mpi4py.util import pkl5
+
+    from shardplan.runtime.mpi_headers import Headers
 except (ImportError, RuntimeError) as error:
     raise missing("an MPI library that mpi4py can load") from error
 
-_HEADER, _DATA = 0, 1
 _MAX_MESSAGE_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
-_SPIN_SECONDS = 2e-3
 
 _transfers = lru_cache(maxsize=4096)(Round.transfers)
 
@@ -40,6 +39,7 @@ class MpiTransport:
     def __init__(self) -> None:
         self._comm = MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._comm.rank, self._comm.size
+        self._headers = Headers(self._comm)
         self._meter = Meter()
         self._staging: Array = np.empty(0, np.uint8)
 
@@ -69,8 +69,11 @@ class MpiTransport:
         """Call before the process ends. A user's script may have finalised MPI already."""
         if not MPI.Is_finalized():
             self._finish()
+            self._headers.close()
 
     def finalize(self) -> None:
+        """Ends MPI on this rank. All ranks call it."""
+        self._headers.close()
         MPI.Finalize()
 
     def abort(self, status: int) -> NoReturn:
@@ -88,7 +91,7 @@ class MpiTransport:
         specs: dict[int, list[Spec]] = {peer: [] for peer in group}
         for peer, array in sends:
             specs[group[peer]].append(Spec.of(array))
-        offered = dict(self._swap(specs, group))
+        offered = dict(self._swap(specs))
         offers = [(peer, spec) for peer, rank in enumerate(group) for spec in offered[rank]]
         outs = [out for _, out in landings(group, group.index(self.rank), receives, offers)]
         packed = [out if out.flags.c_contiguous else np.empty(*Spec.of(out)) for out in outs]
@@ -106,13 +109,13 @@ class MpiTransport:
         group, position = call.group, call.group.index(self.rank)
         for bit in range((len(group) - 1).bit_length()):
             ahead, behind = group[(position + 2**bit) % len(group)], group[position - 2**bit]
-            for peer, peer_call in self._swap({ahead: call}, [behind]):
-                require_same(self.rank, call, peer, peer_call)
+            self._headers.send(call, ahead)
+            require_same(self.rank, call, behind, self._headers.receive(behind, call))
+        self._headers.flush()
 
     def _finish(self) -> None:
         """Tells every rank that this one makes no further call, so that none waits for it."""
-        peers = range(self.size)
-        for peer, call in self._swap(dict.fromkeys(peers), peers):
+        for peer, call in self._swap(dict.fromkeys(range(self.size))):
             if call is not None:
                 require_same(peer, call, self.rank, None)
 
@@ -151,23 +154,17 @@ class MpiTransport:
             if peer != self.rank:
                 self._meter.usage.link_bytes[self.rank, peer] += array.nbytes
 
-    def _swap(
-        self, headers: Mapping[int, Any], sources: Iterable[int]
-    ) -> Iterator[tuple[int, Any]]:
-        """Sends each rank its header, and yields the next header of each of `sources`."""
-        requests = [self._comm.isend(header, peer, _HEADER) for peer, header in headers.items()]
-        for source in sources:
-            start = time.monotonic()
-            while not (message := self._comm.improbe(source, _HEADER)):
-                os.sched_yield()  # Leave the core to the ranks that are still at work.
-                if time.monotonic() - start > _SPIN_SECONDS:
-                    time.sleep(_SPIN_SECONDS / 10)
-            yield source, message.recv()
-        MPI.Request.Waitall(requests)
+    def _swap(self, headers: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
+        """Sends each rank its header, and yields the next header from each of those ranks."""
+        for peer, header in headers.items():
+            self._headers.send(header, peer)
+        for peer in headers:
+            yield peer, self._headers.receive(peer)
+        self._headers.flush()
 
 
 def _post(start: Callable[..., MPI.Request], arrays: Sends) -> Iterator[MPI.Request]:
     for peer, array in arrays:
         raw = array.reshape(-1).view(np.uint8)
         for offset in range(0, len(raw), _MAX_MESSAGE_BYTES):
-            yield start([raw[offset : offset + _MAX_MESSAGE_BYTES], MPI.BYTE], peer, _DATA)
+            yield start([raw[offset : offset + _MAX_MESSAGE_BYTES], MPI.BYTE], peer)

@@ -12,7 +12,7 @@ import numpy as np
 from shardplan.model.communication.collectives import Collective, Group
 from shardplan.model.communication.cost import CostModel
 from shardplan.model.communication.schedules import Schedule
-from shardplan.model.errors import ShardplanError, some_of
+from shardplan.model.errors import ShardplanError
 from shardplan.runtime.backend import Backend, T, Task, world
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.transport import (
@@ -21,6 +21,7 @@ from shardplan.runtime.transport import (
     Receives,
     Sends,
     Spec,
+    deadlock,
     failure,
     landings,
     require_same,
@@ -171,8 +172,7 @@ class _Job:
             for peer in (peer for peer in call.group if self.ranks[peer].call is None):
                 require_same(index, call, peer, None)
         if stuck:
-            waits = (f"rank {index} waits in {call}" for index, call in stuck)
-            raise ShardplanError(f"{some_of(waits)}: a deadlock")
+            raise deadlock(dict(stuck))
 
 
 def _follow(rounds: Schedule, ranks: list[Blocks], record: Callable[[_Moved], None]) -> None:

@@ -1,6 +1,6 @@
 """What a backend does for one rank: run a schedule, or exchange arrays with peers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -113,6 +113,12 @@ def require_same(rank: int, call: Call, peer: int, peer_call: Call | None) -> No
         raise ShardplanError(f"rank {peer} ended early, while rank {rank} waits in {call}")
     if call != peer_call:
         raise InputError(f"rank {rank} calls {call}, but rank {peer} calls {peer_call}")
+
+
+def deadlock(calls: Mapping[int, Call | str]) -> ShardplanError:
+    """The error for ranks that wait for each other, given the call that each waits in."""
+    waits = (f"rank {rank} waits in {calls[rank]}" for rank in sorted(calls))
+    return ShardplanError(f"{some_of(waits, 8)}: a deadlock")
 
 
 def landings(
