@@ -1,7 +1,7 @@
 """One device, and the links that connect it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from shardplan.model.errors import InputError
@@ -42,13 +42,14 @@ class Device:
     headroom
         What plans leave free: a share of the memory if below 1, otherwise bytes.
     flops
-        Operations per second by dtype name. Other dtypes run at the "float32" rate.
+        Operations per second by dtype name. "float8" stands for all of its formats, as does
+        "float4". Other dtypes run at the "float32" rate.
     bus
         The device's port to its host.
     fabric
         Its port to the other devices on the host that have one, such as NVLink.
     unsupported
-        Operator types that it cannot run.
+        Operator types that it cannot run, in any letter case.
     mesh
         Whether `fabric` is a separate wire to each of those devices, not one port to a switch.
     """
@@ -80,7 +81,14 @@ class Device:
 
     def compute_time(self, flops: float, traffic: float, dtype: str) -> float:
         """Predicted seconds for one kernel that reads and writes `traffic` bytes (roofline)."""
-        rate = self.flops.get(dtype, self.flops.get("float32"))
+        family = dtype.partition("_")[0]
+        rate = self.flops.get(dtype) or self.flops.get(family) or self.flops.get("float32")
         if rate is None:
             raise InputError(f"device {self.name!r} needs `tflops` or a `preset` to price a model")
         return self.launch_latency + max(flops / rate, traffic / self.memory_bandwidth)
+
+
+def lacked_by(device: Device, op_types: Iterable[str]) -> set[str]:
+    """Returns those of the operator types that the device cannot run."""
+    lacked = {name.strip().casefold() for name in device.unsupported}
+    return {op_type for op_type in op_types if op_type.casefold() in lacked}

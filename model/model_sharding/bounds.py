@@ -3,6 +3,7 @@
 import math
 
 from shardplan.model.errors import some_of
+from shardplan.model.hardware.device import lacked_by
 from shardplan.model.model_sharding.options import Options
 from shardplan.model.model_sharding.problem import ModelShardingProblem
 from shardplan.model.units import format_bytes
@@ -27,7 +28,7 @@ def obstacle(problem: ModelShardingProblem) -> str | None:
     """A reason why no plan exists, if a device or the weights alone give one."""
     op_types = {op_type for task in problem.flow.tasks for op_type in task.operator.op_types}
     for device in problem.cluster.devices:
-        if missing := sorted(op_types & device.unsupported):
+        if missing := sorted(lacked_by(device, op_types)):
             return f"every device runs every operator, but {device.name} lacks {some_of(missing)}"
     stored = min(map(_least_stored, problem.options.values()))
     if problem.capacity is None or stored <= problem.capacity:

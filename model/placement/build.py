@@ -10,6 +10,7 @@ import numpy as np
 
 from shardplan.model.arrays import Ints
 from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.hardware.device import lacked_by
 from shardplan.model.operators.graph import Graph, Operator
 from shardplan.model.operators.timing import MeasuredTimes, Measurement, operator_seconds
 from shardplan.model.operators.work import Work
@@ -117,7 +118,7 @@ def _workload(
             for operator, work in zip(case.operators, works, strict=True)
         ]
         if device.unsupported:
-            barred = (op for op in case.operators if op.op_types & device.unsupported)
+            barred = (op for op in case.operators if lacked_by(device, op.op_types))
             times[[index[operator.name] for operator in barred], column] = np.inf
     scratch = np.zeros(len(index), np.int64)
     scratch[rows] = [work.scratch for work in works]

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from shardplan.model.errors import InputError, unknown_name
+from shardplan.model.hardware.device import lacked_by
 from shardplan.model.placement.problem import PlacementProblem
 
 
@@ -13,9 +14,10 @@ def with_cluster_rules(problem: PlacementProblem) -> PlacementProblem:
     """Builds the cluster's pins, colocations and unsupported operators into the problem."""
     cluster = problem.cluster
     barred = np.zeros((problem.num_nodes, problem.num_devices), dtype=bool)
+    op_types = {node.op_type for node in problem.nodes}
     for column, device in enumerate(cluster.devices):
-        if device.unsupported:
-            barred[:, column] = [node.op_type in device.unsupported for node in problem.nodes]
+        if lacked := lacked_by(device, op_types):
+            barred[:, column] = [node.op_type in lacked for node in problem.nodes]
     for pattern, name in cluster.pins.items():
         barred[_matching(problem, pattern)] |= np.arange(len(cluster)) != cluster.index(name)
     together = tuple(

@@ -90,7 +90,7 @@ def test_check_refuses_a_wrong_edit(cli, edit, message):
         (("--mesh", "x=64,y=64"), 2, "at most 2,048 devices"),
         (("--shape", "batch,48"), 2, "--dim batch=N"),
         (("--shape", "-4,48"), 2, "negative size"),
-        (("--dtype", "bf16"), 2, "unknown dtype 'bf16'"),
+        (("--dtype", "bf17"), 2, "unknown dtype 'bf17'"),
         (("--to", "-", "--memory", "2kB"), 1, "the target does not fit: device 0 needs 12.29 kB"),
         (
             ("--collectives-only", "--memory", "3kB"),

@@ -14,8 +14,10 @@ from rich.console import Console
 from shardplan.api.overview import headline, result_tables
 from shardplan.api.plans import save
 from shardplan.cli.options import given
+from shardplan.cli.terminal import echo
 from shardplan.formats.files import check_output
 from shardplan.formats.plan import summary
+from shardplan.model.errors import printable
 from shardplan.model.result import Progress
 from shardplan.planners.kind import AnyResult, Table
 from shardplan.solvers.core import fork_server
@@ -44,17 +46,17 @@ def run_planner(
     finally:
         _print_result(result, as_json)
     if result.plan is None:
-        click.echo(f"{result.status}: {result.reason}", err=True)
+        echo(f"{result.status}: {result.reason}", err=True)
         raise click.exceptions.Exit(1)
     if output:
-        click.echo(f"wrote {output}", err=True)
+        echo(f"wrote {output}", err=True)
 
 
 def _print_result(result: AnyResult, as_json: bool) -> None:
     if as_json:
         print_json(summary(result))
     elif result.plan is not None:
-        click.echo(headline(result))
+        echo(headline(result))
         print_tables(result_tables(result))
     print_notes(result.notes)
 
@@ -70,20 +72,22 @@ def print_json(document: Mapping[str, Any]) -> None:
 def print_notes(notes: Iterable[str]) -> None:
     """Prints notes on standard error, so that standard output stays the result."""
     for note in notes:
-        click.echo(f"note: {note}", err=True)
+        echo(f"note: {note}", err=True)
 
 
 def print_tables(tables: Iterable[Table]) -> None:
-    """Prints tables on standard output. Their cells are never read as markup."""
+    """Prints tables on standard output. Their cells are never read as markup or controls."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
     for content in tables:
         drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for index, column in enumerate(content.columns):
-            drawn.add_column(column, justify="right" if index else "left", overflow="fold")
+            drawn.add_column(
+                printable(column), justify="right" if index else "left", overflow="fold"
+            )
         for row in content.rows:
-            drawn.add_row(*row)
+            drawn.add_row(*map(printable, row))
         console.print()
         console.print(drawn)
 
@@ -106,10 +110,10 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
         if state.objective is not None:
             gap = 1 - (state.bound or 0) / state.objective if state.objective else 0
             line = f"cost {state.objective:.6g} ({state.method}), gap {gap:.2%}"
-        live.update(task, description=line)
+        live.update(task, description=printable(line))
         due = state.seconds >= last_line + _SECONDS_BETWEEN_LINES
         if not console.is_terminal and state.objective is not None and due:
-            click.echo(f"{state.seconds:6.1f} s  {line}", err=True)
+            echo(f"{state.seconds:6.1f} s  {line}", err=True)
             last_line = state.seconds
 
     with live:

@@ -1,22 +1,16 @@
 """An array's shape and dtype as problem files give them."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from shardplan.formats.dtypes import dtype_name
 from shardplan.formats.shardings import parse_shape
 from shardplan.model.errors import InputError, check_known
 from shardplan.model.hardware.cluster import Cluster, uniform_cluster
 from shardplan.model.layouts.boxes import Shape
 from shardplan.model.layouts.layout import Layout
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name of a dtype that is given as text, a numpy dtype or a scalar type."""
-    name = getattr(dtype, "__name__", dtype)
-    return str(name).strip().lower().rpartition(".")[2]
-
 
 Sizes = Annotated[
     list[Annotated[int | str, Field(union_mode="left_to_right")]], BeforeValidator(parse_shape)

@@ -16,9 +16,11 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StringConstraints,
+    field_validator,
     model_validator,
 )
 
+from shardplan.formats.dtypes import dtype_name
 from shardplan.formats.files import StrPath, read_toml, reading, write_text
 from shardplan.formats.quantities import Bytes, Headroom, Rate, Seconds, parse_bytes
 from shardplan.formats.schema import Schema, member_of, validate, without_empty
@@ -32,7 +34,7 @@ from shardplan.model.layouts.layout import MAX_DEVICES
 MAX_LINKS = 2**20
 
 Word = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
-Dtype = Annotated[str, StringConstraints(to_lower=True, pattern=r"(?i)^(b?float|u?int)\d+(_\w+)?$")]
+_RATED_DTYPE = re.compile(r"(b?float|u?int)\d+(_\w+)?")
 
 
 class PortSchema(Schema):
@@ -60,12 +62,25 @@ class DeviceSchema(Schema):
     host: str = "host0"
     memory: Bytes | None = None
     headroom: Headroom | None = None
-    tflops: dict[Dtype, PositiveFloat] = Field(default_factory=dict)
+    tflops: dict[str, PositiveFloat] = Field(default_factory=dict)
     memory_bandwidth: Rate | None = None
     launch_latency: Seconds = 0.0
     bus: PortSchema = PortSchema()
     fabric: FabricSchema | None = None
     unsupported: list[str] = Field(default_factory=list)
+
+    @field_validator("tflops")
+    @classmethod
+    def _by_full_name(cls, given: dict[str, float]) -> dict[str, float]:
+        rates = {}
+        for key, rate in given.items():
+            dtype = dtype_name(key)
+            if not _RATED_DTYPE.fullmatch(dtype):
+                raise InputError(f"expected a dtype such as float32, bf16 or int8, not {key!r}")
+            if dtype in rates:
+                raise InputError(f"{dtype} has two rates")
+            rates[dtype] = rate
+        return rates
 
 
 class FitSchema(Schema):
@@ -93,6 +108,12 @@ class ClusterSchema(Schema):
     pins: dict[str, str] = Field(default_factory=dict)
     colocate: list[list[str]] = Field(default_factory=list)
     fits: list[FitSchema] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_presets(cls, data: Any) -> Any:
+        """Wherever a file holds a cluster, it may name presets as `--cluster` does."""
+        return encode_cluster(preset_cluster(data)) if isinstance(data, str) else data
 
 
 def read_cluster(cluster: StrPath) -> Cluster:

@@ -17,8 +17,9 @@ _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     for power, prefix in enumerate("kmgtp", start=1)
     for unit, base in (("b", 1000), ("ib", 1024))
 }
-_RATES = {"": 1} | {f"{unit}/s": scale for unit, scale in _BYTES.items() if unit}
-_RATES |= {f"{p}bit/s": 1000**power // 8 for power, p in enumerate("kmgt", start=1)}
+_RATE = re.compile(
+    r"(?P<prefix>[kmgtp]i?)?(?P<unit>b|bits?|bytes?)(?P<per>/s|/sec|ps)\s*$", re.I | re.A
+)
 _NANOSECONDS = {"": 10**9, "s": 10**9, "ms": 10**6, "us": 1000, "\u03bcs": 1000, "ns": 1}
 
 
@@ -32,9 +33,19 @@ def parse_bytes(value: object) -> int:
 
 def parse_rate(value: object) -> float:
     """Reads "16GB/s", "100Gb/s" (bits) or a number of bytes per second."""
-    if isinstance(value, str):
-        value = re.sub(r"(?<=[kKMGT])b(/s|ps)\s*$", "bit/s", value).replace("Bps", "B/s")
-    return float(_parse(value, _RATES, "a rate such as 16GB/s or 100Gbit/s"))
+    expected = "a rate such as 16GB/s or 100Gbit/s"
+    rate = _RATE.search(str(value))
+    if not rate:
+        return float(_parse(value, {"": 1}, expected))
+    prefix = rate["prefix"] or ""
+    amount = _parse(value, {rate[0].strip().casefold(): _BYTES[f"{prefix.lower()}b"]}, expected)
+    # In "gb/s" or "GBPS", all in one case, the B does not tell. But kilo is rightly "k".
+    is_lower_case = rate["unit"] == "b" and prefix == prefix.lower() and prefix != "k"
+    if (is_lower_case and rate["per"] != "ps") or rate["unit"] + rate["per"] == "BPS":
+        number = f"{str(value)[: rate.start()]}{prefix.capitalize()}"
+        raise InputError(f"{value!r} may be bits or bytes; write {number}bit/s or {number}B/s")
+    is_bits = rate["unit"] == "b" or rate["unit"].lower().startswith("bit")
+    return float(amount / 8 if is_bits else amount)
 
 
 def parse_seconds(value: object) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.formats import dtypes
 from shardplan.model.communication.collectives import Keyword
 from shardplan.model.errors import InputError, some_of, unknown_name
 
@@ -17,13 +18,6 @@ DTYPES = (
     *("int8", "uint8", "int32", "uint32", "int64", "uint64"),
     *("float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
 )
-_NCCL_NAMES = {
-    "half": "float16",
-    "float": "float32",
-    "double": "float64",
-    "f8e4m3": "float8_e4m3fn",
-    "f8e5m2": "float8_e5m2",
-}
 
 
 @cache
@@ -33,8 +27,10 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def parse_dtype(name: str) -> np.dtype[Any]:
-    """One of NCCL's dtypes, by numpy's name or by nccl-tests'."""
-    name = _NCCL_NAMES.get(name.lower(), name.lower())
+    """One of NCCL's dtypes, by numpy's name, a short one or nccl-tests'."""
+    name = dtypes.dtype_name(name)
+    if name == "float":  # As in C. Elsewhere it could also mean Python's, which is float64.
+        name = "float32"
     if name not in DTYPES:
         raise InputError(unknown_name("dtype", name, DTYPES))
     if name not in np.sctypeDict:  # Every MPI rank would otherwise pay for this slow import.

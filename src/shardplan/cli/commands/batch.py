@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from shardplan.cli.options import PATH, json_option, pairs
+from shardplan.cli.terminal import echo
 
 
 @click.command("batch")
@@ -32,14 +33,14 @@ def command(suite: Path, output: Path, dry_run: bool, as_json: bool, **options: 
     from shardplan.cli.batch_progress import batch_progress, tally
 
     with warnings.catch_warnings(), batch_progress() as on_progress:
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"warning: {message}", err=True)
+        warnings.showwarning = lambda message, *_, **__: echo(f"warning: {message}", err=True)
         state = run_batch(suite, output, dry_run=dry_run, on_progress=on_progress, **options)
     if as_json:
         counts = {"ran": state.ran, "reused": state.reused, "pending": len(state.pending)}
         click.echo(json.dumps(counts | {"statuses": state.statuses}))
     elif dry_run:
         for row in state.pending.values():
-            click.echo(f"{row['instance']}  {row['method']}  seed {row['seed']}")
+            echo(f"{row['instance']}  {row['method']}  seed {row['seed']}")
         click.echo(f"{len(state.pending)} to run, {state.reused} already recorded")
     else:
         click.echo(f"{state.ran} run, {state.reused} already recorded: {tally(state)}")

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from shardplan.cli.options import PATH, json_option
+from shardplan.cli.terminal import echo
 
 
 @click.command("check")
@@ -20,10 +21,10 @@ def command(plan: Path, as_json: bool) -> None:
     if as_json:
         print_json(summary(result) | {"feasible": not violations, "violations": violations})
     elif not violations:
-        click.echo(headline(result))
+        echo(headline(result))
         print_tables(result_tables(result))
     print_notes(result.notes)
     for violation in violations[:20]:
-        click.echo(f"the plan is infeasible: {violation}", err=True)
+        echo(f"the plan is infeasible: {violation}", err=True)
     if violations:
         raise click.exceptions.Exit(1)

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from shardplan.cli.options import PATH, json_option
+from shardplan.cli.terminal import echo
 
 
 @click.command("export")
@@ -25,4 +26,5 @@ def command(plan: Path, format: str, output: Path, as_json: bool) -> None:
     if as_json:
         print_json({"output": str(output), "notes": lines})
     else:
-        click.echo("\n".join(lines or [f"wrote {output}"]))
+        for line in lines or [f"wrote {output}"]:
+            echo(line)

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from shardplan.cli.options import PATH, json_option
+from shardplan.cli.terminal import echo
 
 
 @click.command("report")
@@ -47,6 +48,6 @@ def command(
             tables = [table._asdict() for table in contents.tables]
             print_json({"lead": contents.lead, "tables": tables, "notes": contents.notes})
         else:
-            click.echo(contents.lead)
+            echo(contents.lead)
             print_tables(contents.tables)
         print_notes(contents.notes)

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from shardplan.cli.options import PATH, backend_option, inputs_option, json_option, seed_option
+from shardplan.cli.terminal import echo
 
 
 @click.command("run")
@@ -31,6 +32,6 @@ def command(plan: Path, as_json: bool, **options: Any) -> None:
         click.echo(f"{verdict_text}: largest absolute error {report.max_abs_error:.3g}")
         click.echo(f"communication: {counts or 'none'}")
         for name, value in report.details.items():
-            click.echo(f"{name.replace('_', ' ')}: {value}")
+            echo(f"{name.replace('_', ' ')}: {value}")
     if not report.matches:
         raise click.exceptions.Exit(1)

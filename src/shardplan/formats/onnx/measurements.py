@@ -34,7 +34,7 @@ def match_times(
     notes = [f"{note}: {some_of(unmatched)}"] if unmatched else []
     for kind in times.keys() - {device.kind for device in cluster.devices}:
         notes.append(f"the profile's {kind} times are unused: no device is of that kind")
-    return dict(times), notes
+    return dict(times), [*notes, *profile.notes]
 
 
 def match_charges(model: OnnxModel, rows: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from shardplan.formats.onnx.graph import container_notes
 from shardplan.formats.onnx.model import OnnxModel
-from shardplan.model.errors import InputError, some_of, unknown_name
+from shardplan.model.errors import InputError, some_of, spelled_as, unknown_name
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.model_sharding.dataflow import Dataflow
 from shardplan.model.model_sharding.evaluate import forecast
@@ -53,7 +53,9 @@ def shard_model(
     )
     source, model = read_for_sharding(source, kept=rules)
     measured, profile_notes = profiled_times(model, source.dims, devices, profiles)
-    flow = Dataflow(sharded_graph(model, source.dims), rules, measured)
+    graph = sharded_graph(model, source.dims)
+    present = {rule_name(operator) for operator in graph.operators}
+    flow = Dataflow(graph, {spelled_as(name, present): rules[name] for name in rules}, measured)
     result = solve(PLANNER, ModelShardingProblem(flow, devices, meshes), **options)
     if mesh is None and options.get("method", "auto") in PLANNER.strategies:
         result = with_advice(result)

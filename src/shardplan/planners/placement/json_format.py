@@ -9,7 +9,7 @@ import networkx as nx
 import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
-from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster, preset_cluster
+from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
 from shardplan.formats.quantities import Bytes
 from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.model.arrays import Ints
@@ -73,10 +73,7 @@ class WorkloadSchema(Schema):
 class ProblemSchema(Schema):
     format: Literal["shardplan-placement"] = "shardplan-placement"
     version: Literal[1] = 1
-    cluster: Annotated[
-        ClusterSchema | None,
-        BeforeValidator(lambda c: encode_cluster(preset_cluster(c)) if isinstance(c, str) else c),
-    ] = None
+    cluster: ClusterSchema | None = None
     objective: Annotated[Objective, _lower] = Objective.SERIAL
     contiguous: bool = False
     transfers: Annotated[Transfers, _lower] = Transfers.DIRECT
