@@ -1,5 +1,7 @@
 """Sweeps of a collective, and the fit of the cost model to them."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
@@ -7,7 +9,8 @@ from pathlib import Path
 
 from shardplan.formats.files import StrPath, check_output, reading, write_text
 from shardplan.formats.free_memory import require_memory
-from shardplan.formats.nccl_tests import Log, format_log, read_logs
+from shardplan.formats.nccl_rows import Log, collective_named
+from shardplan.formats.nccl_tests import format_log, read_logs
 from shardplan.formats.quantities import parse_bytes
 from shardplan.model.communication.collectives import Collective
 from shardplan.model.communication.cost import CostModel
@@ -64,7 +67,7 @@ def collective(
     writes = owns_output(backend)
     if output is not None:
         check_output(output, [cluster])
-    kind, is_mpi = Collective(name), backend.lower() == "mpi"
+    kind, is_mpi = collective_named(name), backend.lower() == "mpi"
     joined = launched_size() if is_mpi else 1
     runner = open_backend(backend, _devices(cluster, ranks, default=max(2, joined)))
     if iterations is None:
@@ -97,12 +100,12 @@ def fit(
     equally many ranks and hosts are fitted together, and replace the cluster's earlier fit.
     """
     cluster = load_cluster(cluster)
-    named = None if collective is None else Collective(collective)
+    named = None if collective is None else collective_named(collective)
     samples: dict[tuple[Collective, int, int], list[tuple[int, float]]] = {}
     for path in map(Path, [logs] if isinstance(logs, str | PathLike) else logs):
-        for log in read_logs(path):
+        for log in read_logs(path, named):
             with reading(path):
-                samples.setdefault(_identify(log, cluster, named), []).extend(log.samples)
+                samples.setdefault(_identify(log, cluster), []).extend(log.samples)
     kept = [old for old in cluster.fits if (old.collective, old.ranks, old.hosts) not in samples]
     fits = [Fit.through(*key, found) for key, found in samples.items()]
     for new in fits:
@@ -130,21 +133,26 @@ def _sizes(smallest: int, largest: int, factor: int) -> list[int]:
     return sizes
 
 
-def _identify(log: Log, cluster: Cluster, named: Collective | None) -> tuple[Collective, int, int]:
+def _identify(log: Log, cluster: Cluster) -> tuple[Collective, int, int]:
     """The collective, ranks and hosts of a run. Without a list of ranks, all accelerators ran."""
     accelerators = [device for device in cluster.devices if not device.is_cpu]
-    hosts = list(log.hosts.values()) or [d.host for d in accelerators or cluster.devices]
+    per_host = Counter(device.host for device in accelerators or cluster.devices)
+    if log.num_ranks is None:
+        ranks, hosts = per_host.total(), len(per_host)
+    else:
+        fewest_hosts = math.ceil(log.num_ranks / max(per_host.values()))
+        ranks, hosts = log.num_ranks, log.num_hosts or fewest_hosts
     only_all_reduce = log.bus_factor is not None and log.bus_factor > 1.1
-    kind = log.collective or named or (Collective.ALL_REDUCE if only_all_reduce else None)
+    kind = log.collective or (Collective.ALL_REDUCE if only_all_reduce else None)
     if kind is None:
         raise InputError("the log does not say which collective it measured; pass --collective")
-    if log.bus_factor and abs(log.bus_factor - kind.bus_factor(len(hosts))) > 0.02:
+    if log.bus_factor and abs(log.bus_factor - kind.bus_factor(ranks)) > 0.02:
         raise InputError(
             f"busbw is {log.bus_factor:.2f} times algbw, which is not that of {kind} on "
-            f"{len(hosts)} ranks; check the collective, and keep the log's list of ranks whole"
+            f"{ranks} ranks; check the collective, and keep the log's list of ranks whole"
         )
-    cluster.spread(len(hosts), len(set(hosts)))
-    return kind, len(hosts), len(set(hosts))
+    cluster.spread(ranks, hosts)
+    return kind, ranks, hosts
 
 
 def _with_links_for(cluster: Cluster, fit: Fit) -> Cluster:

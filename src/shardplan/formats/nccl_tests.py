@@ -1,71 +1,50 @@
-"""What nccl-tests and rccl-tests print: read for fitting, and written for our own sweeps."""
+"""What nccl-tests and rccl-tests print: read for fitting, and written for our own sweeps.
+
+A row is printed in three pieces: its size, and a timing each for out of place and in place.
+Launchers put labels before the pieces, and NCCL prints between them. So the pieces are searched
+for, whatever stands around them, and `nccl_rows` then checks that they belong together.
+"""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from shardplan.formats import nccl_rows
 from shardplan.formats.files import read_text, reading
+from shardplan.formats.nccl_rows import Log, Row, Run, checked, collective_named
 from shardplan.formats.quantities import parse_bytes
+from shardplan.formats.rccl_records import has_records, read_records
 from shardplan.model.communication.collectives import Collective
 from shardplan.model.communication.sweep import Sweep, Timing
-from shardplan.model.errors import InputError
+from shardplan.model.errors import InputError, located
 
-_ALIASES = {"sendrecv": "permute", "all_reduce_bias": "all_reduce", "alltoallv": "all_to_all"}
-
-# NCCL's debug lines can land in the middle of a row, which then goes on in the next line.
-_DEBUG = re.compile(r"(?<!\S)\S*?:\d+:\d+ \[\d+\] .*NCCL (?:INFO|WARN) .*")
-_RANK_LABEL = re.compile(r"^\s*(?:\d+: |\[[\d,]+\](?:<std\w+>:)?)")  # From srun -l or mpirun.
+_MAX_LINE = 1000
+_DEBUG = re.compile(r"nccl (?:info|warn) .*")
 _PROGRAM = re.compile(r"\b([a-z_]+)_perf(?:_mpi)?\b")
 _RANK = re.compile(r"\brank\s+(\d+)\s+(?:group\s+(\d+)\s+)?(?:pid\s+\d+\s+)?on\s+(\S+)\s+device")
-_ROW_START = re.compile(r"\s*\d+\s+\d+\s+(?:[a-z]*(?:float|int|half|double|char)|b?fp?\d)\w*\b")
-_TIMING = r"\s+(\d+\.?\d*(?:e\+\d+)?)\s+(\d+\.\d+)\s+(\d+\.\d+)\s+(\d+|n/a|[\d.]+e[+-]\d+)(?!\S)"
-# Older versions print no operator or no root.
-_ROW = re.compile(rf"\s*(\d+)\s+\d+\s+\w+(?:\s+[a-z]+)?(?:\s+-?\d+)?{_TIMING}(?:{_TIMING}.*|\s*)")
+_VERDICT = re.compile(r"out of bounds values\s*:\s*\d+ (ok|failed)")
+_NUMBER_START = r"(?<![\w.,+-])"
+_SIZE = re.compile(
+    rf"{_NUMBER_START}(?P<size>\d+)\s+(?P<count>\d+)\s+"
+    r"(?:(?:b?float|u?int|b?fp?(?=\d))(?:\d\w*)?|half|double|char)\b"
+)
+# Other output may run into #wrong, so a 0 ends it. Older programs print the largest error there.
+_TIMING = re.compile(
+    rf"{_NUMBER_START}(\d+\.?\d*(?:e\+\d+)?)\s+(\d+\.\d+)\s+(\d+\.\d+)\s+"
+    r"(n/a|\d(?:\.\d+)?e[+-]\d\d|0(?!\.\d)|[1-9]\d*(?![\d.]))"
+)
 
 
-@dataclass
-class Log:
-    """One run of a test program. Older programs do not say which collective they ran.
-
-    Attributes
-    ----------
-    hosts
-        Host by rank, if the list of devices is there.
-    samples
-        Bytes and seconds: the lesser of a row's two times, since noise only adds.
-    bus_factor
-        busbw over algbw, if a row gives them precisely enough.
-    """
-
-    collective: Collective | None = None
-    hosts: dict[int, str] = field(default_factory=dict)
-    samples: list[tuple[int, float]] = field(default_factory=list)
-    bus_factor: float | None = None
-
-
-def read_logs(path: Path) -> list[Log]:
-    """Every run in a file, whatever else the job printed around them."""
+def read_logs(path: Path, collective: Collective | None = None) -> list[Log]:
+    """Returns every run in a file. `collective` stands for that of runs that name none."""
     with reading(path):
-        logs, program = [Log()], None
-        for number, line in _lines(read_text(path)):
-            try:
-                named, rank = _PROGRAM.search(line), _RANK.search(line)
-                if logs[-1].samples and (named or rank or "algbw" in line):
-                    logs.append(Log())
-                if named:
-                    program = named[1]
-                elif rank:
-                    _add_rank(logs[-1], *rank.groups())
-                elif _ROW_START.match(line):
-                    if program:
-                        logs[-1].collective = Collective(_ALIASES.get(program, program))
-                    program = None
-                    _add_row(logs[-1], line)
-            except InputError as error:
-                raise InputError(f"line {number}: {error}") from error
-        if not logs[0].samples:
-            raise InputError("found no rows of nccl-tests output (size, count, type, ..., time)")
+        text = read_text(path)
+        runs = read_records(text) if has_records(text) else _read_table(text)
+        logs = [checked(run, collective) for run in runs if run.rows]
+        if not any(log.samples for log in logs):
+            raise InputError(
+                "found no rows of nccl-tests output (size, count, type, ..., time, algbw, busbw, "
+                "#wrong), nor records as rccl-tests writes them with -x"
+            )
     return [log for log in logs if log.samples]
 
 
@@ -95,33 +74,66 @@ def _cells(timing: Timing) -> tuple[str, ...]:
     return *(f"{figure:.2f}" for figure in figures), str(timing.wrong)
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines in lower case, without the launcher's labels and NCCL's debug output."""
-    pending = ""
-    for number, line in enumerate(text.splitlines(), start=1):
-        text, interrupted = _DEBUG.subn("", _RANK_LABEL.sub("", line[:1000]))
-        pending += text.lower()
-        if not interrupted:
-            yield number, pending
-            pending = ""
+def _read_table(text: str) -> list[Run]:
+    runs = [Run()]
+    hosts: dict[int, str] = {}
+    for number, printed in enumerate(text.splitlines(), start=1):
+        line = _DEBUG.sub("", printed[:_MAX_LINE].lower())
+        program, rank, size = _PROGRAM.search(line), _RANK.search(line), _SIZE.search(line)
+        if runs[-1].rows and (program or rank or "algbw" in line):
+            runs.append(Run())
+            hosts = {}
+        run, place = runs[-1], f"line {number}"
+        with located(place):
+            if program:
+                run.collective = collective_named(program[1])
+            elif rank:
+                _add_rank(hosts, *rank.groups())
+            elif "algbw" in line and "cputime" in line:
+                raise InputError(nccl_rows.LAUNCH_TIMES)
+            elif verdict := _VERDICT.search(line):
+                run.is_complete = True
+                if verdict[1] == "failed":
+                    raise InputError(nccl_rows.WRONG_RESULTS)
+            elif size:
+                starts_file = number == 1 and size.start() == 0
+                if starts_file and not _fits_count(int(size["size"]), int(size["count"])):
+                    continue
+                if hosts and not run.rows:
+                    run.num_ranks, run.num_hosts = _ranks_and_hosts(hosts)
+                run.rows.append(Row(place, parse_bytes(size["size"]), starts_file=starts_file))
+                run.is_complete = False
+                _add_timings(run.rows[-1], line[size.end() :])
+            elif run.rows and not run.is_complete:
+                _add_timings(run.rows[-1], line)
+    return runs
 
 
-def _add_rank(log: Log, rank: str, group: str | None, host: str) -> None:
+def _add_rank(hosts: dict[int, str], rank: str, group: str | None, host: str) -> None:
     if int(group or 0):
         raise InputError("the ranks are split into groups; measure one group at a time")
-    log.hosts[int(rank)] = host
+    if int(rank) in hosts:  # The run before ended without a row.
+        hosts.clear()
+    hosts[int(rank)] = host
 
 
-def _add_row(log: Log, line: str) -> None:
-    if not (row := _ROW.fullmatch(line)):
-        raise InputError(f"expected time, algbw, busbw and #wrong in {' '.join(line.split())!r}")
-    size, cells = parse_bytes(row[1]), [cell for cell in row.groups()[1:] if cell]
-    if any(wrong.isdigit() and int(wrong) for wrong in cells[3::4]):
-        raise InputError("the run gave wrong results, so its times cannot be trusted")
-    seconds = min(map(float, cells[::4])) / 1e6
-    if not 0 < seconds < 1e6:
-        raise InputError(f"{seconds} s is not the time of a collective")
-    if size:  # A size too small to split among the ranks is printed as 0.
-        log.samples.append((size, seconds))
-    if float(cells[1]) >= 1:
-        log.bus_factor = float(cells[2]) / float(cells[1])
+def _ranks_and_hosts(hosts: dict[int, str]) -> tuple[int, int]:
+    if max(hosts) >= len(hosts):
+        missing = min(set(range(len(hosts))) - hosts.keys())
+        raise InputError(
+            f"rank {missing} is missing from the list of ranks above; keep that list whole, "
+            "or remove it if all of the cluster's accelerators ran"
+        )
+    return len(hosts), len(set(hosts.values()))
+
+
+def _fits_count(size: int, count: int) -> bool:
+    """Tells a size that has lost digits even where it is too small to have an algbw."""
+    return size >= count and size % max(count, 1) == 0
+
+
+def _add_timings(row: Row, text: str) -> None:
+    for time, algbw, busbw, wrong in _TIMING.findall(text)[: 2 - len(row.timings)]:
+        is_wrong = wrong != "n/a" and float(wrong) >= 1
+        figures = float(time), float(algbw), float(busbw)
+        row.timings.append(nccl_rows.Timing(*figures, is_wrong, in_place=bool(row.timings)))

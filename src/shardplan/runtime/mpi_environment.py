@@ -54,6 +54,7 @@ def local_environment(num_ranks: int) -> dict[str, str]:
     inherited = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_")
     defaults = {
         "UCX_TLS": "self,sm",
+        "OMPI_MCA_btl": "^tcp",  # One host needs none, and it complains without a network.
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     }

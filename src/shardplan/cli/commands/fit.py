@@ -19,7 +19,8 @@ def command(
 ) -> None:
     """Fit a cluster's cost model to measured collectives.
 
-    LOGS hold what nccl-tests, rccl-tests or `shardplan collective` printed.
+    LOGS hold what nccl-tests, rccl-tests or `shardplan collective` printed, or the CSV or JSON
+    that rccl-tests writes with -x.
     """
     from shardplan.api.collectives import fit
     from shardplan.cli.display import print_json
