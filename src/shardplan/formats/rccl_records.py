@@ -13,6 +13,7 @@ from shardplan.formats.quantities import Bytes
 from shardplan.formats.schema import validate
 from shardplan.model.errors import InputError, located
 
+_MAX_LINE = 10_000
 _JSON_KEY = re.compile(r'"inplace"\s*:', re.IGNORECASE)
 _JSON_OBJECT = re.compile(r"\{[^{}]*\}")
 _CSV_HEADING = re.compile(r'\binplace"? *([,;\t|])', re.IGNORECASE)
@@ -100,6 +101,7 @@ def _from_csv(text: str) -> _Records:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    """The cells that are not empty."""
-    (cells,) = csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
-    return [cell.strip() for cell in cells if cell.strip()]
+    """A line's cells, without the empty ones that a spreadsheet pads it with."""
+    trimmed = line[:_MAX_LINE].rstrip(f"{separator} ")
+    (cells,) = csv.reader([trimmed], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in cells]
