@@ -102,6 +102,7 @@ def _from_csv(text: str) -> _Records:
 
 def _cells(line: str, separator: str) -> list[str]:
     """A line's cells, without the empty ones that a spreadsheet pads it with."""
-    trimmed = line[:_MAX_LINE].rstrip(f"{separator} ")
-    (cells,) = csv.reader([trimmed], delimiter=separator, skipinitialspace=True)
+    (cells,) = csv.reader([line[:_MAX_LINE]], delimiter=separator, skipinitialspace=True)
+    while cells and not cells[-1].strip():
+        cells.pop()
     return [cell.strip() for cell in cells]
