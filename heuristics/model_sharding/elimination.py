@@ -29,7 +29,7 @@ class _Removal(NamedTuple):
 class Folding:
     """The removals as a list of array operations, in which equal ones appear once.
 
-    Nodes with equal `classes` must have the same cost row, and get the same price. `fixed` gives the
+    Nodes with equal `classes` must share a cost row, and get the same price. `fixed` gives the
     option that each node must take, or FREE.
     """
 

@@ -150,7 +150,7 @@ class PriceSearch:
 
 
 def _like_moments_and_nodes(problem: RepeatedProblem) -> tuple[Ints, Ints]:
-    """Classes of moments with the same cost rows live, and of nodes that live through the same ones.
+    """Classes of moments with like nodes live, and of nodes that live through like moments.
 
     Sums of random marks stand for multisets.
     """

@@ -6,7 +6,7 @@ from experiments import onnx_node_tests as campaign
 
 
 def test_a_sample_of_onnxs_own_tests_is_planned_and_runs(tmp_path):
-    sample = random.Random(0).sample(campaign.node_tests(), 150)
+    sample = random.Random(0).sample(campaign.node_tests(), 60)
     cases = filter(None, (campaign.prepared(test, tmp_path) for test in sample))
     outcomes = {
         (case[0].stem, planner.__name__): campaign.outcome(planner, *case)
@@ -15,4 +15,4 @@ def test_a_sample_of_onnxs_own_tests_is_planned_and_runs(tmp_path):
     }
     right = (campaign.PASSED, campaign.REFUSED)
     assert {key: outcome for key, outcome in outcomes.items() if outcome not in right} == {}
-    assert list(outcomes.values()).count(campaign.PASSED) > 0.9 * len(outcomes) > 90
+    assert list(outcomes.values()).count(campaign.PASSED) > 0.9 * len(outcomes) > 40

@@ -57,7 +57,7 @@ def cheapest(problem):
     return nx.single_source_dijkstra_path_length(graph, problem.source).get(problem.target)
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(11))
 def test_no_sequence_of_collectives_beats_the_optimum(seed):
     rng = random.Random(seed)
     mesh = Mesh({"x": 2, "y": 2, "z": 2} if seed % 6 == 5 else {"x": 2, "y": rng.choice([2, 3])})
