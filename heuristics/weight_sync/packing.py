@@ -61,7 +61,7 @@ class _Packer:
         """Starts a new wave whenever the next parcel would exceed the memory or `wave_size`."""
         problem = self._problem
         waves, wave, size = [0] * len(order), 0, 0
-        resident = problem.resident[0].copy()
+        resident = problem.held_at_start.copy()
         memory = np.stack((resident, resident))  # In this wave's round, and in the next.
         for number in order:
             parcel, buffers = problem.parcels[number], self._buffers[number]
@@ -93,11 +93,12 @@ def _leanest_first(problem: SyncProblem) -> list[int]:
     waiting: dict[Template, deque[int]] = defaultdict(deque)
     for number, parcel in enumerate(problem.parcels):
         waiting[parcel.template].append(number)
-    excess, order = problem.resident[0] - problem.capacities, list[int]()
+    excess, order = problem.held_at_start - problem.capacities, list[int]()
 
     def prospects(template: Template) -> tuple[bool, int]:
-        during = excess + problem.allocated(problem.parcels[waiting[template][0]])
-        return during.max() >= 0, (during - template.source_bytes * problem.donate).max()
+        first, last = (problem.parcels[waiting[template][i]] for i in (0, template.parts - 1))
+        during = excess + problem.allocated(first)
+        return during.max() >= 0, (during - problem.freed(last)).max()
 
     while waiting:
         template = min(waiting, key=prospects)

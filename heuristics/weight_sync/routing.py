@@ -9,7 +9,6 @@ from functools import cache
 from itertools import cycle
 
 from shardplan.model.hardware.topology import Port
-from shardplan.model.layouts.boxes import volume
 from shardplan.model.weight_sync.evaluate import Routed, Routing
 from shardplan.model.weight_sync.problem import Delivery, Route, SyncProblem, Template
 
@@ -37,8 +36,8 @@ def balanced_routes(problem: SyncProblem) -> Routed:
     def options(delivery: Delivery) -> dict[Route, dict[Port, float]]:
         return {route: delivery.seconds_per_byte(route, topology) for route in delivery.routes()}
 
-    def take(delivery: Delivery, copies: float) -> Route:
-        size, rates = copies * volume(delivery.box), options(delivery._replace(box=()))
+    def take(delivery: Delivery, size: float) -> Route:
+        rates = options(delivery._replace(pieces=()))
 
         def strain(route: Route) -> float:
             # Cubes, unlike the maximum, still tell routes apart that share the busiest port.
@@ -53,10 +52,9 @@ def balanced_routes(problem: SyncProblem) -> Routed:
     variants: dict[Template, list[Routing]] = {}
     for template in sorted(counts, key=lambda t: -counts[t] * sum(t.sizes(0))):
         number = min(counts[template], -(-_ENOUGH_DELIVERIES // max(len(template.deliveries), 1)))
-        share = template.itemsize * counts[template] / (number * template.parts)
-        variants[template] = [
-            tuple(take(delivery, share) for delivery in template.deliveries) for _ in range(number)
-        ]
+        share = counts[template] / (number * template.parts)
+        sizes = [share * size for size in template.whole_sizes]
+        variants[template] = [tuple(map(take, template.deliveries, sizes)) for _ in range(number)]
     return _in_turn(problem, variants)
 
 

@@ -2,6 +2,7 @@
 
 Parcels leave their senders in waves. Round `r` carries wave `r` and the relays of wave `r - 1`.
 In a round, all that one device has for another is packed into one buffer on each of the two.
+If blocks that share a scale span source tiles, two rounds for their maxima come before all others.
 """
 
 from collections import Counter
@@ -93,7 +94,7 @@ def evaluate(problem: SyncProblem, schedule: SyncPlan) -> Evaluation:
     """When the last transfer ends, and each device's peak memory."""
     if reason := next(faults(problem, schedule), None):
         return Evaluation(0, (reason,))
-    rounds = round_costs(problem, schedule)
+    rounds = maxima_costs(problem) + round_costs(problem, schedule)
     memory = np.max([cost.memory for cost in rounds], axis=0)
     return Evaluation(
         sum(cost.seconds for cost in rounds),
@@ -135,8 +136,32 @@ def round_costs(problem: SyncProblem, schedule: SyncPlan) -> list[RoundCost]:
         contents[wave + 1][relayed] += 1
     price = cache(partial(_price, problem))
     costs = [price(frozenset(content.items())) for content in contents]
-    residents = problem.resident[0] + growth.cumsum(axis=0)
+    residents = problem.held_at_start + growth.cumsum(axis=0)
     return [replace(c, memory=c.memory + held) for c, held in zip(costs, residents, strict=True)]
+
+
+def maxima_copies(problem: SyncProblem) -> list[Counter[Copies]]:
+    """What moves in each of the rounds that combine block maxima. There are two, or none."""
+    rounds: list[Counter[Copies]] = [Counter(), Counter()]
+    for template, count in Counter(p.template for p in problem.parcels if p.is_first).items():
+        for turn, content in enumerate(rounds if len(template.maxima) else ()):
+            content[Copies(template.maxima[template.maxima[:, 0] == turn, 1:])] = count
+    return rounds if any(rounds) else []
+
+
+def maxima_costs(problem: SyncProblem) -> list[RoundCost]:
+    """The costs of the rounds that combine block maxima, which are the same in every plan."""
+    costs = [_price(problem, frozenset(content.items())) for content in maxima_copies(problem)]
+    return [replace(cost, memory=cost.memory + problem.held_at_start) for cost in costs]
+
+
+def received_bytes(problem: SyncProblem, schedule: SyncPlan) -> Ints:
+    """By device, all the bytes that it receives."""
+    content = Counter(each for both in parcel_copies(problem, schedule) for each in both)
+    received = np.zeros(len(problem.cluster), dtype=np.int64)
+    for each, count in sum(maxima_copies(problem), content).items():
+        received += count * totals(each.rows[:, 1], each.rows[:, 2], len(received))
+    return received
 
 
 def _price(problem: SyncProblem, content: frozenset[tuple[Copies, int]]) -> RoundCost:
@@ -161,4 +186,7 @@ def obstacle(problem: SyncProblem) -> str | None:
     for moment, resident in zip(("start", "end"), problem.resident, strict=True):
         if reasons := overflows(problem, resident, " for its tiles"):
             return f"the arrays do not fit at the {moment}: {reasons[0]}"
+    for cost in maxima_costs(problem):
+        if reasons := overflows(problem, cost.memory):
+            return f"the maxima of blocks that span devices do not fit: {reasons[0]}"
     return None

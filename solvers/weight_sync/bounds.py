@@ -9,7 +9,7 @@ from scipy import optimize, sparse
 
 from shardplan.model.arrays import Floats
 from shardplan.model.hardware.topology import Port
-from shardplan.model.layouts.boxes import volume
+from shardplan.model.weight_sync.evaluate import maxima_costs
 from shardplan.model.weight_sync.problem import Delivery, SyncProblem
 
 _LP_SECONDS = 5.0
@@ -17,6 +17,11 @@ _linprog: Any = optimize.linprog  # Its type stubs leave out sparse matrices.
 
 
 def lower_bound(problem: SyncProblem) -> float:
+    """Seconds that no schedule beats: the fixed rounds for maxima, and a bound on the waves."""
+    return sum(cost.seconds for cost in maxima_costs(problem)) + _waves_bound(problem)
+
+
+def _waves_bound(problem: SyncProblem) -> float:
     """One latency, plus a weighted mean of the ports' loads under the routes that minimise it.
 
     Any weights give a bound, so its truth does not rest on the linear program that picks them.
@@ -44,11 +49,11 @@ def lower_bound(problem: SyncProblem) -> float:
 
 
 def _demands(problem: SyncProblem) -> Counter[Delivery]:
-    """The bytes of all deliveries between the same devices, with the box left out."""
+    """The bytes of all deliveries between the same devices, with the pieces left out."""
     demands: Counter[Delivery] = Counter()
     for template, count in Counter(p.template for p in problem.parcels if p.is_first).items():
-        for delivery in template.deliveries:
-            demands[delivery._replace(box=())] += count * template.itemsize * volume(delivery.box)
+        for delivery, size in zip(template.deliveries, template.whole_sizes, strict=True):
+            demands[delivery._replace(pieces=())] += count * size
     return demands
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardplan.model.arrays import Ints
 from shardplan.model.hardware.topology import Port
-from shardplan.model.weight_sync.evaluate import Copies, Routing, SyncPlan, copies
+from shardplan.model.weight_sync.evaluate import Copies, Routing, SyncPlan, copies, maxima_costs
 from shardplan.model.weight_sync.problem import Parcel, SyncProblem, Template
 from shardplan.solvers.core.linear import ONE, ZERO, Expr, LinearModel, total, weighted_sum
 from shardplan.solvers.core.search import Search
@@ -152,7 +152,7 @@ class WaveFormulation:
             started = total(on for wave, on in in_wave.items() if wave <= round_)
             sent = total(on for wave, on in in_wave.items() if wave < round_)
             terms += [(problem.allocated(parcel), started), (-problem.freed(parcel), sent)]
-        room = problem.capacities - problem.resident[0]
+        room = problem.capacities - problem.held_at_start
         table = np.column_stack((room, *(sizes for sizes, _ in terms)))
         for limit, *sizes in np.unique(table, axis=0).tolist():
             used = weighted_sum(zip(sizes, (count for _, count in terms), strict=True))
@@ -162,14 +162,16 @@ class WaveFormulation:
         """Each round lasts as long as its busiest port. Returns the seconds in a unit of time."""
         busy = [self._port_terms(carried) for carried in rounds]
         seconds = (s for ports in busy for terms in ports.values() for s, _ in terms)
-        unit = (max(seconds, default=0) or 1) / _TIME_UNITS
-        self.model.objective = total(
+        fixed = sum(cost.seconds for cost in maxima_costs(self._problem))
+        unit = (max([fixed, *seconds]) or 1) / _TIME_UNITS
+        waves = total(
             self.model.maximum(
                 weighted_sum((int(s / unit), count) for s, count in terms)
                 for terms in dict.fromkeys(map(tuple, ports.values()))
             )
             for ports in busy
         )
+        self.model.objective = weighted_sum([(1, waves), (int(fixed / unit), ONE)])
         return unit
 
     def _port_terms(

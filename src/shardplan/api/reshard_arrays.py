@@ -16,12 +16,11 @@ from shardplan.model.layouts.layout import Layout
 from shardplan.model.reshard.problem import ReshardProblem
 from shardplan.model.reshard.transfers import exchanges
 from shardplan.model.weight_sync.problem import SyncProblem
-from shardplan.model.weight_sync.transfers import rounds
 from shardplan.planners.kind import AnyResult, require_problem
 from shardplan.planners.reshard import json_format as reshard_json
 from shardplan.planners.reshard.executor import apply_steps
-from shardplan.planners.weight_sync import json_format as sync_json
 from shardplan.planners.weight_sync.executor import apply_schedule
+from shardplan.planners.weight_sync.transfers_format import encode_rounds
 from shardplan.runtime.backends import open_backend
 from shardplan.runtime.sharded_array import ShardedArray
 
@@ -42,7 +41,7 @@ def transfers(plan: AnyResult | StrPath, rank: int | None = None) -> list[dict[s
     if rank is not None and rank not in range(len(problem.cluster)):
         raise InputError(f"there is no rank {rank} among {len(problem.cluster)} devices")
     if isinstance(problem, SyncProblem):
-        return sync_json.encode_rounds(rounds(problem, result.plan, rank), rank)
+        return encode_rounds(problem, result.plan, rank)
     return reshard_json.encode_exchanges(
         exchanges(problem.shape, problem.source, result.plan), rank
     )

@@ -16,6 +16,7 @@ from shardplan.model.weight_sync.problem import SyncProblem
 from shardplan.planners.cluster_arguments import ClusterLike, load_cluster
 from shardplan.planners.kind import AnyResult
 from shardplan.planners.reshard import json_format as reshard_json
+from shardplan.planners.weight_sync.comparison import with_gather
 from shardplan.planners.weight_sync.inputs import decode_model, is_model
 from shardplan.solvers.core.driver import SolveOptions, solve
 from shardplan.solvers.reshard.planner import PLANNER
@@ -69,9 +70,8 @@ def reshard(
         if collectives_only or Objective(objective or "time") is not Objective.TIME:
             raise InputError("many arrays always go by sends, in the least predicted time")
         changes = _given(donate=donate, spare=None if spare is None else parse_bytes(spare))
-        result = solve(
-            sync_planner.PLANNER, replace(problem, cluster=devices, **changes), **options
-        )
+        problem = replace(problem, cluster=devices, **changes)
+        result = with_gather(solve(sync_planner.PLANNER, problem, **options))
     else:
         if _given(donate=donate, spare=spare):
             raise InputError("donate and spare apply to many arrays; for one, give the memory")

@@ -7,18 +7,16 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardplan.model.layouts.boxes import Box, extent, index, volume
-from shardplan.model.layouts.layout import Layout
-from shardplan.model.layouts.tiled_arrays import item_bytes
+from shardplan.model.layouts.boxes import extent
+from shardplan.model.weight_sync.changes import Bundle
 from shardplan.model.weight_sync.evaluate import SyncPlan
-from shardplan.model.weight_sync.problem import Entry, SyncProblem
+from shardplan.model.weight_sync.problem import SyncProblem, sources_of, targets_of
 from shardplan.model.weight_sync.transfers import ArrayTransfer, SyncRound, rounds
+from shardplan.planners.weight_sync.tiles import RankTiles, Tiles
 from shardplan.runtime.backend import Backend
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.reductions import Array
 from shardplan.runtime.sharded_array import ShardedArray, collected, require_layout
-
-Tiles = dict[str, Array]
 
 
 def run_rounds(
@@ -32,56 +30,36 @@ def run_rounds(
 
     With `donate`, tiles leave `sources` as soon as they are sent.
     """
-    rank = _Rank(world, sources)
-    for entry in (entry for each in rounds for entry in each.started if preallocated):
-        rank.allocate(entry)
+    tiles = RankTiles(world, sources)
+    entries = [entry for each in rounds for entry in each.started]
+    for entry in entries:
+        tiles.find_maxima(entry, shared=True)
+        if preallocated:
+            tiles.allocate(entry)
     for started, transfers, finished in rounds:
         for entry in started:
-            rank.start(entry)
-        rank.exchange(transfers)
-        for entry in finished if donate else ():
-            sources.pop(entry.name, None)
-    return rank.targets
+            tiles.allocate(entry)
+            tiles.find_maxima(entry, shared=False)
+            for piece in entry.change.kept.get(world.rank, ()):
+                tiles.write(entry, piece, tiles.read(entry, piece))
+        _exchange(world, tiles, transfers)
+        for entry in finished:
+            tiles.release(entry, donate)
+    for entry in entries:
+        if isinstance(entry, Bundle):
+            tiles.pad(entry)
+    return tiles.targets
 
 
-class _Rank:
-    def __init__(self, world: Communicator, sources: Tiles) -> None:
-        self._world, self._sources = world, sources
-        self.targets: Tiles = {}
-        for tile in sources.values():
-            world.hold(tile)
-
-    def allocate(self, entry: Entry) -> None:
-        change = entry.change
-        tile = change.target.tiles(change.shape).get(self._world.rank)
-        if tile is not None and entry.target_name not in self.targets:
-            empty = np.empty(extent(tile), change.target_dtype)
-            self.targets[entry.target_name] = self._world.hold(empty)
-
-    def start(self, entry: Entry) -> None:
-        self.allocate(entry)
-        if (kept := entry.change.kept.get(self._world.rank)) is not None:
-            self._in_target(entry, kept)[...] = self._in_source(entry, kept)
-
-    def exchange(self, transfers: Sequence[ArrayTransfer]) -> None:
-        rank = self._world.rank
-        sends, outgoing = _buffers((t.receiver, t) for t in transfers if t.sender == rank)
-        receives, incoming = _buffers((t.sender, t) for t in transfers if t.receiver == rank)
-        for transfer, slot in outgoing:
-            read = self._in_target if transfer.relayed else self._in_source
-            slot[...] = read(transfer.array, transfer.box)
-        self._world.exchange(sends, receives)
-        for transfer, slot in incoming:
-            self._in_target(transfer.array, transfer.box)[...] = slot
-
-    def _in_source(self, entry: Entry, box: Box) -> Array:
-        return self._view(self._sources[entry.name], entry, entry.change.source, box)
-
-    def _in_target(self, entry: Entry, box: Box) -> Array:
-        return self._view(self.targets[entry.target_name], entry, entry.change.target, box)
-
-    def _view(self, tile: Array, entry: Entry, layout: Layout, box: Box) -> Array:
-        return tile[index(box, layout.tiles(entry.change.shape)[self._world.rank])]
+def _exchange(world: Communicator, tiles: RankTiles, transfers: Sequence[ArrayTransfer]) -> None:
+    sends, outgoing = _buffers((t.receiver, t) for t in transfers if t.sender == world.rank)
+    receives, incoming = _buffers((t.sender, t) for t in transfers if t.receiver == world.rank)
+    for transfer, slot in outgoing:
+        read = tiles.read_back if transfer.relayed else tiles.read
+        slot[...] = read(transfer.array, transfer.piece)
+    world.exchange(sends, receives)
+    for transfer, slot in incoming:
+        tiles.write(transfer.array, transfer.piece, slot)
 
 
 def _buffers(
@@ -93,12 +71,11 @@ def _buffers(
         queues[peer].append(transfer)
     buffers, slots = [], []
     for peer, queue in queues.items():
-        dtypes = [transfer.array.change.sent_dtype for transfer in queue]
-        sizes = (volume(t.box) * item_bytes(dtype) for t, dtype in zip(queue, dtypes, strict=True))
-        *edges, size = accumulate(sizes)
+        *edges, size = accumulate(transfer.piece.size for transfer in queue)
         buffers.append((peer, buffer := np.empty(size, np.uint8)))
-        for transfer, dtype, part in zip(queue, dtypes, np.split(buffer, edges), strict=True):
-            slots.append((transfer, part.view(dtype).reshape(extent(transfer.box))))
+        for transfer, part in zip(queue, np.split(buffer, edges), strict=True):
+            piece = transfer.piece
+            slots.append((transfer, part.view(piece.dtype).reshape(extent(piece.box))))
     return buffers, slots
 
 
@@ -110,26 +87,24 @@ def apply_schedule(
     out: Mapping[str, ShardedArray] | None = None,
 ) -> dict[str, ShardedArray]:
     """The arrays by target name. Ranks donate copies, so the caller's shards stay as they are."""
-    for name, target_name, change in problem.arrays:
-        require_layout(name, arrays.get(name), change.shape, change.dtype, change.source)
-        if out is not None:
-            wanted = change.shape, change.target_dtype, change.target
-            require_layout(f"{target_name} in out", out.get(target_name), *wanted)
+    given, wanted = sources_of(problem), targets_of(problem)
+    for name, source in given.items():
+        require_layout(name, arrays.get(name), *source)
+    if out is not None:
+        for name, target in wanted.items():
+            require_layout(f"{name} in out", out.get(name), *target)
     ranks = range(backend.size)
-    sources = [
-        {e.name: arrays[e.name].shards[r] for e in problem.arrays if r in arrays[e.name].shards}
-        for r in ranks
-    ]
+    sources = [{n: arrays[n].shards[r] for n in given if r in arrays[n].shards} for r in ranks]
     program = partial(_follow_rounds, problem.donate, problem.preallocated)
     results = backend.run(program, [rounds(problem, schedule, r) for r in ranks], sources)
     return {
         name: collected(
-            change.shape,
-            change.target,
-            {device: results[device][name] for device in change.target.mesh.devices},
+            shape,
+            layout,
+            {device: results[device][name] for device in layout.mesh.devices},
             out[name] if out else None,
         )
-        for _, name, change in problem.arrays
+        for name, (shape, _, layout) in wanted.items()
     }
 
 

@@ -17,8 +17,19 @@ from shardplan.formats.trees import flatten
 from shardplan.model.errors import InputError, located, some_of
 from shardplan.model.hardware.cluster import Cluster
 from shardplan.model.layouts.layout import Layout, Mesh
-from shardplan.model.weight_sync.problem import Change, Entry, SyncProblem
+from shardplan.model.weight_sync.arrays import Output, Tiled
+from shardplan.model.weight_sync.bundling import NamedOutput, bundles
+from shardplan.model.weight_sync.changes import AnyEntry, Change, Entry
+from shardplan.model.weight_sync.operations import Traced
+from shardplan.model.weight_sync.patches import identity
+from shardplan.model.weight_sync.problem import SyncProblem
+from shardplan.model.weight_sync.transform import transformed
 from shardplan.planners.weight_sync.parameters import Parameter, read_parameters
+from shardplan.planners.weight_sync.transform_schema import (
+    QuantizeSchema,
+    TransformSchema,
+    as_transform,
+)
 
 MAX_WILDCARDS = 4
 
@@ -36,6 +47,8 @@ class _ModelSchema(Schema):
     target: Any
     rename: dict[str, str] = Field(default_factory=dict)
     cast: dict[str, Dtype] = Field(default_factory=dict)
+    transform: list[TransformSchema] = Field(default_factory=list)
+    quantize: dict[str, QuantizeSchema] = Field(default_factory=dict)
     donate: bool = False
     preallocated: bool = False
     spare: Bytes | None = None
@@ -79,35 +92,96 @@ def decode_model(
     schema = validate(_ModelSchema, dict(document))
     with located("arrays"):
         parameters = read_parameters(schema.arrays, folder, schema.dtype, dims)
-    sources, source_notes = _layouts("source", schema.source, parameters)
-    targets, target_notes = _layouts("target", schema.target, parameters)
-    casts, renames = _Rules("cast", schema.cast), _Rules("rename", schema.rename, _wildcard_match)
-    arrays = []
-    for name, (shape, dtype, _) in parameters.items():
-        cast, rename = casts.find(name), renames.find(name)
-        change = Change(shape, dtype, sources[name], targets[name], cast[1] if cast else dtype)
-        arrays.append(Entry(name, _renamed(name, *rename) if rename else name, change))
+    carried = {name: parameter.sharding for name, parameter in parameters.items()}
+    sources, source_notes = _layouts("source", schema.source, carried)
+    made, unread = _transformed(schema, parameters)
+    carried = {name: carried.get(name) for name in (*unread, *made)}
+    targets, target_notes = _layouts("target", schema.target, carried)
+    arrays, rule_notes = _entries(schema, parameters, sources, targets, made)
     if cluster is None:
         layouts = {*sources.values(), *targets.values()}
         cluster = build_cluster(schema.cluster) if schema.cluster else cluster_for(*layouts)
     problem = SyncProblem(tuple(arrays), cluster, schema.donate, schema.preallocated, schema.spare)
-    notes = [*source_notes, *target_notes, *casts.notes(), *renames.notes()]
+    notes = [*source_notes, *target_notes, *rule_notes]
     return problem, notes
 
 
+def _transformed(
+    schema: _ModelSchema, parameters: Mapping[str, Parameter]
+) -> tuple[dict[str, Traced], list[str]]:
+    """What `transform` makes, and the names that pass through. Sources are numbered in order."""
+    if not schema.transform:
+        return {}, list(parameters)
+    arrays = {}
+    for number, (name, (shape, dtype, _)) in enumerate(parameters.items()):
+        if min(shape, default=0) < 0:
+            raise InputError(f"{name}: the shape {list(shape)} has a negative size")
+        arrays[name] = Traced(shape, dtype, identity(number, shape))
+    return transformed(list(map(as_transform, schema.transform)), arrays)
+
+
+def _entries(
+    schema: _ModelSchema,
+    parameters: Mapping[str, Parameter],
+    sources: Mapping[str, Layout],
+    targets: Mapping[str, Layout],
+    made: Mapping[str, Traced],
+) -> tuple[list[AnyEntry], list[str]]:
+    """The arrays that only move, then the bundles; and notes on the rules."""
+    casts, renames = _Rules("cast", schema.cast), _Rules("rename", schema.rename, _wildcard_match)
+    quantizers = _Rules("quantize", schema.quantize)
+    numbers = {name: number for number, name in enumerate(parameters)}
+    entries, outputs, destroyed = list[Entry](), list[NamedOutput](), list[str]()
+    for name, layout in targets.items():
+        shape, dtype, _ = made[name] if name in made else parameters[name]
+        cast, rename, quantizer = casts.find(name), renames.find(name), quantizers.find(name)
+        new_dtype = cast[1] if cast else dtype
+        new_name = _renamed(name, *rename) if rename else name
+        if _destroys_values(dtype, new_dtype):
+            destroyed.append(name)
+        if name not in made and not quantizer:
+            entries.append(
+                Entry(name, new_name, Change(shape, dtype, sources[name], layout, new_dtype))
+            )
+            continue
+        patches = made[name].patches if name in made else identity(numbers[name], shape)
+        with located(name):
+            quantization = quantizer[1].quantization(shape) if quantizer else None
+        output = Output(shape, dtype, layout, tuple(patches), new_dtype, quantization)
+        outputs.append(NamedOutput(new_name, quantizer and new_name + quantizer[1].suffix, output))
+    plain = {entry.name for entry in entries}
+    read = {
+        numbers[name]: (name, Tiled(shape, dtype, sources[name]))
+        for name, (shape, dtype, _) in parameters.items()
+        if name not in plain
+    }
+    notes = [*casts.notes(), *quantizers.notes(), *renames.notes()]
+    if destroyed:
+        notes.append(
+            f"the cast of {some_of(destroyed, 5)} has no scale, so it may turn small values into 0 "
+            "and large ones into NaN or garbage; `quantize` scales them first"
+        )
+    return [*entries, *bundles(read, outputs)], notes
+
+
+def _destroys_values(dtype: str, cast: str) -> bool:
+    """Whether a float becomes an integer or another 8-bit float."""
+    return "float" in dtype and cast != dtype and cast.startswith(("int", "uint", "float8"))
+
+
 def _layouts(
-    end: str, given: Any, parameters: Mapping[str, Parameter]
+    end: str, given: Any, carried: Mapping[str, Any]
 ) -> tuple[dict[str, Layout], list[str]]:
     """From rules, one layout for all, a container of layouts, or the arrays' own shardings."""
     with located(end):
         if isinstance(given, Mapping) and "rules" in map(str.lower, map(str, given)):
-            return _by_rules(end, validate(_RulesSchema, dict(given)), list(parameters))
-        shardings = {name: given or parameter.sharding for name, parameter in parameters.items()}
+            return _by_rules(end, validate(_RulesSchema, dict(given)), list(carried))
+        shardings = {name: given or sharding for name, sharding in carried.items()}
         if not is_layout(given):
             shardings = flatten(given, is_layout)
-        if missing := [name for name in parameters if shardings.get(name) is None]:
+        if missing := [name for name in carried if shardings.get(name) is None]:
             raise InputError(f"no layout is given for {some_of(missing)}")
-        return {name: as_layout(shardings[name]) for name in parameters}, []
+        return {name: as_layout(shardings[name]) for name in carried}, []
 
 
 def _by_rules(

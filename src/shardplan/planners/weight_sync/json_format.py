@@ -1,17 +1,17 @@
-"""Many-array problems and their schedules as a plan file stores them, and their transfers."""
+"""Many-array problems and their schedules as a plan file stores them."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
-from shardplan.formats.schema import Schema, validate
+from shardplan.formats.schema import Schema, validate, without_empty
 from shardplan.formats.shardings import LayoutSchema, encode_layout
 from shardplan.model.errors import InputError
+from shardplan.model.weight_sync.changes import AnyEntry, Bundle, Change, Entry, Recipe
 from shardplan.model.weight_sync.evaluate import SyncPlan
-from shardplan.model.weight_sync.problem import Change, Entry, Route, SyncProblem
-from shardplan.model.weight_sync.transfers import ArrayTransfer, SyncRound
+from shardplan.model.weight_sync.problem import Route, SyncProblem
+from shardplan.planners.weight_sync.recipe_format import RecipeSchema, encode_recipe
 
 
 class _ChangeSchema(Schema):
@@ -25,6 +25,8 @@ class _ChangeSchema(Schema):
 class _ProblemSchema(Schema):
     arrays: list[tuple[str, str, NonNegativeInt]]
     changes: list[_ChangeSchema]
+    bundles: list[tuple[list[str], list[str], NonNegativeInt]] = Field(default_factory=list)
+    recipes: list[RecipeSchema] = Field(default_factory=list)
     donate: bool
     preallocated: bool
     spare: NonNegativeInt | None
@@ -38,10 +40,23 @@ class _ScheduleSchema(Schema):
 
 
 def encode_problem(problem: SyncProblem) -> dict[str, Any]:
+    """The problem as plain data, with each distinct change once. Bundles follow all entries."""
     numbers: dict[Change, int] = {}
+    recipes: dict[Recipe, int] = {}
+    bundles = [
+        [
+            list(each.source_names),
+            list(each.target_names),
+            recipes.setdefault(each.change, len(recipes)),
+        ]
+        for each in problem.arrays
+        if isinstance(each, Bundle)
+    ]
     return {
         "arrays": [
-            [*names, numbers.setdefault(change, len(numbers))] for *names, change in problem.arrays
+            [each.name, each.target_name, numbers.setdefault(each.change, len(numbers))]
+            for each in problem.arrays
+            if isinstance(each, Entry)
         ],
         "changes": [
             {
@@ -53,6 +68,7 @@ def encode_problem(problem: SyncProblem) -> dict[str, Any]:
             }
             for change in numbers
         ],
+        **without_empty(bundles=bundles, recipes=list(map(encode_recipe, recipes))),
         "donate": problem.donate,
         "preallocated": problem.preallocated,
         "spare": problem.spare,
@@ -68,9 +84,20 @@ def decode_problem(document: Any) -> SyncProblem:
     ]
     if any(number >= len(changes) for *_, number in stored.arrays):
         raise InputError(f"an array refers to a change beyond the {len(changes)} that are listed")
-    arrays = tuple(Entry(name, new, changes[number]) for name, new, number in stored.arrays)
+    arrays: list[AnyEntry] = [Entry(name, new, changes[i]) for name, new, i in stored.arrays]
+    recipes = [each.recipe() for each in stored.recipes]
+    for sources, targets, number in stored.bundles:
+        if number >= len(recipes):
+            raise InputError(
+                f"a bundle refers to a recipe beyond the {len(recipes)} that are listed"
+            )
+        arrays.append(Bundle(tuple(sources), tuple(targets), recipes[number]))
     return SyncProblem(
-        arrays, build_cluster(stored.cluster), stored.donate, stored.preallocated, stored.spare
+        tuple(arrays),
+        build_cluster(stored.cluster),
+        stored.donate,
+        stored.preallocated,
+        stored.spare,
     )
 
 
@@ -86,39 +113,3 @@ def decode_schedule(document: Any) -> SyncPlan:
     stored = validate(_ScheduleSchema, document)
     routings = tuple(tuple(Route(*route) for route in routing) for routing in stored.routings)
     return SyncPlan(tuple(stored.routed_by), routings, tuple(stored.waves))
-
-
-def encode_rounds(rounds: Iterable[SyncRound], rank: int | None = None) -> list[dict[str, Any]]:
-    """The steps of the `transfers` format. What a device already has is a transfer to itself."""
-    return [
-        {
-            "kind": "send",
-            "starts": {entry.name: _target(entry) for entry in started},
-            "transfers": [
-                {
-                    "array": entry.name,
-                    "from": sender,
-                    "to": receiver,
-                    "box": box,
-                    "dtype": entry.change.sent_dtype,
-                    "relayed": relayed,
-                }
-                for entry, sender, receiver, box, relayed in (*_kept(started, rank), *transfers)
-            ],
-            "finishes": [entry.name for entry in finished],
-        }
-        for started, transfers, finished in rounds
-    ]
-
-
-def _target(entry: Entry) -> dict[str, str]:
-    return {"name": entry.target_name, "dtype": entry.change.target_dtype}
-
-
-def _kept(started: list[Entry], rank: int | None) -> list[ArrayTransfer]:
-    return [
-        ArrayTransfer(entry, device, device, box, False)
-        for entry in started
-        for device, box in entry.change.kept.items()
-        if rank in (None, device)
-    ]

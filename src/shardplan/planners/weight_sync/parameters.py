@@ -59,6 +59,8 @@ def read_parameters(
         raise InputError("expected arrays by name, a list of them or a safetensors file")
     parameters, sizes = {}, set[int | str]()
     for name, leaf in flatten(arrays, _is_parameter).items():
+        if leaf is None:
+            continue
         with located(name):
             entry = validate(_ParameterSchema, _described(leaf))
             stored_dtype = _SAFETENSORS_DTYPES.get(entry.dtype or "", entry.dtype or dtype)
