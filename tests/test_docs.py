@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -27,6 +29,9 @@ def test_examples_run(page, cli, tmp_path):
     for language, code, settings in blocks(page):
         if "file" in settings:
             (tmp_path / settings["file"]).write_text(code)
+        elif language == "python" and "import jax" in code:
+            # JAX starts threads, which the other tests must not inherit.
+            subprocess.run([sys.executable, "-c", code], check=True)
         elif language == "python":
             exec(compile(code, str(page), "exec"), names)
         elif language == "sh":

@@ -102,7 +102,9 @@ def surface(scratch):
 
 
 def test_the_surface_is_as_listed(tmp_path):
-    assert surface(tmp_path) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    listed = Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    # reshard/jax_checks.py checks the lines that need JAX, in another process.
+    assert surface(tmp_path) == [line for line in listed if not line.startswith("shardplan.jax.")]
 
 
 def test_every_name_is_documented():

@@ -15,7 +15,7 @@ few vertices, and `factoring.py` turns a move between tile counts into real edge
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum, auto
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -126,23 +126,28 @@ class PlanGraph:
         rest = self._distances(vertex.phase, vertex.factored.counts)[vertex.factored.counts]
         return max(rest, self._bound_to_target(self._space_of(vertex), vertex.factored))
 
-    def successors(self, vertex: Vertex, detours: bool = True) -> Iterator[LazyEdges]:
-        """What may follow a vertex. A detour is a collective between sums and the transfer."""
+    def successors(self, vertex: Vertex, detours: Collection[StepKind]) -> Iterator[LazyEdges]:
+        """What may follow a vertex. `detours` may come between the sums and the transfer."""
         if vertex == START and self._with_baselines:
             yield LazyEdges(0, self._baselines)
         factored = vertex.factored or self._source_space.factored
-        if factored and (detours or factored.pending or vertex.phase is Phase.LANDED):
-            yield from self._collectives(vertex, factored)
+        if factored:
+            unrestricted = factored.pending or vertex.phase is Phase.LANDED
+            if kinds := tuple(StepKind) if unrestricted else detours:
+                yield from self._collectives(vertex, factored, kinds)
         pending = factored.pending if factored else self.problem.source.summands > 1
         if vertex.phase is not Phase.LANDED and not pending:
             yield from self._transfers(vertex, factored)
 
-    def _collectives(self, vertex: Vertex, factored: FactoredLayout) -> Iterator[LazyEdges]:
+    def _collectives(
+        self, vertex: Vertex, factored: FactoredLayout, kinds: Collection[StepKind]
+    ) -> Iterator[LazyEdges]:
         space, landed = self._space_of(vertex), vertex.phase is Phase.LANDED
         for move in space.count_graph.moves(factored.counts):
             phase = Phase.LANDED if landed else _PHASES.get(move.kind, Phase.MOVED)
             slices_again = phase is vertex.phase is Phase.SLICED
-            if not slices_again and (move.kind is StepKind.ALL_GATHER or not landed):
+            allowed = move.kind is StepKind.ALL_GATHER if landed else move.kind in kinds
+            if allowed and not slices_again:
                 rest = self._distances(phase, move.counts)[move.counts]
                 edges = partial(self._factor, vertex, factored, move, phase)
                 yield LazyEdges(space.least_cost(move) + rest, edges)

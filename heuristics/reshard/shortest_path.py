@@ -6,7 +6,7 @@ is the slow part, so a vertex first queues its edges in bundles, each with only 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count
@@ -16,7 +16,7 @@ from shardplan.heuristics.reshard.plan_graph import GOAL, START, Edge, LazyEdges
 from shardplan.model.layouts.equivalence import equivalent
 from shardplan.model.reshard.evaluate import evaluate
 from shardplan.model.reshard.problem import Objective, ReshardProblem
-from shardplan.model.reshard.steps import Steps
+from shardplan.model.reshard.steps import StepKind, Steps
 from shardplan.model.result import Limits
 
 _CHEAPER = 1 - 1e-9
@@ -40,9 +40,9 @@ class AStar:
         graph: PlanGraph,
         ceiling: float = math.inf,
         exhaustive: bool = False,
-        detours: bool = True,
+        detours: Collection[StepKind] = tuple(StepKind),
     ) -> None:
-        """Without `detours`, plans go straight to their transfer, and `bound` is theirs alone."""
+        """With fewer kinds of `detours` before the transfer, `bound` is only for those plans."""
         self.graph, self.ceiling = graph, ceiling
         self._exhaustive, self._detours = exhaustive, detours
         self.edges: list[Edge] = []
@@ -119,7 +119,7 @@ def improvements(
 ) -> Iterator[tuple[Steps | None, float]]:
     """Now and then, the best plan below `ceiling` so far, if any, and a bound on every plan."""
     # Between hosts, many cheap detours can delay the plans that send at once, so those go first.
-    straight = AStar(graph, ceiling, detours=False)
+    straight = AStar(graph, ceiling, detours=())
     first = straight.run(monotonic() + (deadline - monotonic()) / 4)
     a_star = AStar(graph, straight.ceiling)
     yield first, a_star.bound
@@ -153,5 +153,18 @@ def greedy(problem: ReshardProblem, limits: Limits) -> Steps | None:
         if plan := a_star.run(
             deadline if only == problem.collectives_only else halfway, until_found=True
         ):
-            return plan
+            return _with_fewer_copies(problem, plan, deadline)
     return None
+
+
+def _with_fewer_copies(problem: ReshardProblem, plan: Steps, deadline: float) -> Steps:
+    """A plan of slices, a permute and all-gathers that costs no more, or else the same plan.
+
+    An all-to-all cuts a tile into blocks and joins others, which the costs leave out. In JAX those
+    copies take as long as the collective, so a tie goes to the plan without them.
+    """
+    if not problem.collectives_only or all(step.kind is not StepKind.ALL_TO_ALL for step in plan):
+        return plan
+    ceiling = evaluate(problem, plan).cost / _CHEAPER**2
+    a_star = AStar(PlanGraph(problem, with_baselines=False), ceiling, detours=[StepKind.SLICE])
+    return a_star.run(deadline) or plan

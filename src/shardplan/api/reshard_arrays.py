@@ -8,7 +8,7 @@ from typing import Any
 from shardplan.api.plans import with_plan
 from shardplan.api.reshard_call import reshard
 from shardplan.formats.files import StrPath
-from shardplan.formats.shardings import as_layout, encode_layout, is_layout
+from shardplan.formats.shardings import as_layout, encode_layout, is_key_array, is_layout, stored_as
 from shardplan.formats.trees import flatten, map_tree
 from shardplan.model.errors import InputError, ShardplanError
 from shardplan.model.layouts.boxes import Shape
@@ -30,13 +30,13 @@ _NOMINAL_ELEMENTS = 2**28
 
 def intermediates(plan: AnyResult | StrPath) -> list[dict[str, Any]]:
     """The layouts between source and target, each as plain `mesh`, `devices` and `spec`."""
-    result = _usable(plan, ReshardProblem)
+    result = usable(plan, ReshardProblem)
     return [encode_layout(step.layout) for step in (result.plan or ())[:-1]]
 
 
 def transfers(plan: AnyResult | StrPath, rank: int | None = None) -> list[dict[str, Any]]:
     """The steps of the `transfers` format. With `rank`, only what that device sends or receives."""
-    result: Any = _usable(plan, ReshardProblem, SyncProblem)
+    result: Any = usable(plan, ReshardProblem, SyncProblem)
     problem = result.problem
     if rank is not None and rank not in range(len(problem.cluster)):
         raise InputError(f"there is no rank {rank} among {len(problem.cluster)} devices")
@@ -53,7 +53,7 @@ def apply(plan: AnyResult | StrPath, arrays: Any, *, out: Any = None, backend: s
     A plan for one array takes and returns a `ShardedArray`. A plan for many takes a container of
     them and returns a dict by target name. With `out`, it fills and returns that instead.
     """
-    result: Any = _usable(plan, ReshardProblem, SyncProblem)
+    result: Any = usable(plan, ReshardProblem, SyncProblem)
     problem, job = result.problem, open_backend(backend, result.problem.cluster)
     if isinstance(problem, ReshardProblem):
         return apply_steps(job, problem, result.plan, arrays, out)
@@ -75,12 +75,12 @@ def find_intermediate_sharding(
     structure. A bare layout is planned for `shape` and `dtype`, by default a large even array.
     `options` are those of `reshard`.
     """
-    plan = cache(lambda *case: _plan(*case, **options))
+    plan = cache(lambda *case: plan_one(*case, **options))
 
     def find(source: Any, target: Any) -> list[dict[str, Any]]:
         if hasattr(source, "sharding"):
             ends = as_layout(source.sharding), as_layout(target)
-            return intermediates(plan(tuple(source.shape), source.dtype, *ends))
+            return intermediates(plan(*stored_as(source), *ends))
         ends = as_layout(source), as_layout(target)
         return intermediates(
             plan(_nominal_shape(*ends) if shape is None else tuple(shape), dtype, *ends)
@@ -98,10 +98,12 @@ def reshard_with_intermediate_sharding(
     sharding may stand for a whole container. Equal problems are planned once, with the `options`
     of `reshard`.
     """
-    plan = cache(lambda *case: _plan(*case, **options))
+    plan = cache(lambda *case: plan_one(*case, **options))
 
     def move(array: Any, source: Any, target: Any) -> Any:
         ends = as_layout(source or getattr(array, "sharding", None)), as_layout(target)
+        if is_key_array(array):
+            raise InputError("random keys are no numpy arrays; move them with `shardplan.jax`")
         if not isinstance(array, ShardedArray):
             array = ShardedArray.split(array, ends[0])
         return apply(plan(array.shape, array.dtype, *ends), array, backend=backend)
@@ -109,7 +111,8 @@ def reshard_with_intermediate_sharding(
     return map_tree(move, x, in_sharding, out_sharding, is_leaf=is_layout)
 
 
-def _plan(shape: Shape, dtype: Any, source: Layout, target: Layout, **options: Any) -> AnyResult:
+def plan_one(shape: Shape, dtype: Any, source: Layout, target: Layout, **options: Any) -> AnyResult:
+    """The result of planning one array's reshard. Ctrl-C raises, rather than giving a plan."""
     case = {"shape": shape, "dtype": dtype, "source": source, "target": target}
     # The search alone needs no second process, and so is quickest. `auto` can explain a failure.
     result = reshard(case, **{"method": "shortest-path", **options})
@@ -130,7 +133,8 @@ def _nominal_shape(source: Layout, target: Layout) -> Shape:
     return sizes[0] * max(_NOMINAL_ELEMENTS // math.prod(sizes), 1), *sizes[1:]
 
 
-def _usable(plan: AnyResult | StrPath, *kinds: type) -> AnyResult:
+def usable(plan: AnyResult | StrPath, *kinds: type) -> AnyResult:
+    """The result that a plan or its file holds. Raises unless it is feasible and of these kinds."""
     result = with_plan(plan)
     require_problem(result, *kinds)
     if result.evaluation and result.evaluation.violations:

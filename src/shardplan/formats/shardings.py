@@ -9,7 +9,9 @@ import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StringConstraints
 
 from shardplan.formats.schema import Schema, validate, without_empty
+from shardplan.formats.trees import is_container
 from shardplan.model.errors import InputError
+from shardplan.model.layouts.boxes import Shape
 from shardplan.model.layouts.layout import MAX_DEVICES, Layout, Mesh
 
 LayoutLike = Any
@@ -107,7 +109,7 @@ def is_layout(value: object) -> bool:
     """Whether a value is one layout, rather than a container of them."""
     if isinstance(value, Mapping):
         return "mesh" in value and value.keys() <= LayoutSchema.model_fields.keys()
-    return not isinstance(value, list | tuple)
+    return not is_container(value)
 
 
 def as_layout(sharding: LayoutLike) -> Layout:
@@ -116,10 +118,33 @@ def as_layout(sharding: LayoutLike) -> Layout:
         return sharding
     if isinstance(sharding, Mapping):
         return validate(LayoutSchema, dict(sharding)).layout()
+    if getattr(sharding, "memory_kind", None) == "pinned_host":
+        raise InputError(
+            "the memory kind 'pinned_host' has no price in a plan; reshard in device memory, "
+            "and go to or from pinned_host with jax.device_put"
+        )
     if hasattr(sharding, "mesh") and hasattr(sharding, "spec"):
-        devices = [getattr(device, "id", device) for device in np.ravel(sharding.mesh.devices)]
-        partial = sorted(getattr(sharding.spec, "unreduced", ()))
-        return Layout(Mesh(sharding.mesh.shape, devices), sharding.spec, partial)
+        spec = sharding.spec
+        partial = sorted(getattr(spec, "unreduced", ()))
+        return Layout(_as_mesh(sharding.mesh), getattr(spec, "partitions", spec), partial)
     if len(only := list(getattr(sharding, "device_set", ()))) == 1:
         return Layout(Mesh({"device": 1}, [only[0].id]))
     raise InputError(f"expected a Layout, its plain data or a NamedSharding, not {sharding!r:.60}")
+
+
+def _as_mesh(mesh: Any) -> Mesh:
+    if type(mesh).__name__ == "AbstractMesh":
+        return Mesh(mesh.shape)
+    return Mesh(mesh.shape, [getattr(device, "id", device) for device in np.ravel(mesh.devices)])
+
+
+def is_key_array(array: Any) -> bool:
+    """Whether it is an array of JAX's random keys, or stands for one."""
+    return str(getattr(array, "dtype", "")).startswith("key<")
+
+
+def stored_as(array: Any) -> tuple[Shape, Any]:
+    """The shape and dtype of an array's data. Each random key is a further dim of uint32."""
+    if is_key_array(array):
+        return (*array.shape, array.dtype.itemsize // 4), "uint32"
+    return tuple(array.shape), array.dtype

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from shardplan.formats.array_schema import Dtype, Sizes, check_dims, sized
 from shardplan.formats.files import reading
 from shardplan.formats.schema import Schema, validate
-from shardplan.formats.trees import flatten
+from shardplan.formats.shardings import stored_as
+from shardplan.formats.trees import flatten, is_container
 from shardplan.model.errors import InputError, located
 from shardplan.model.layouts.boxes import Shape
 
@@ -89,12 +90,13 @@ def _is_parameter(value: Any) -> bool:
     """A shape, a record with one, or anything else that is no container."""
     if isinstance(value, Mapping):
         return any(str(key).lower() == "shape" for key in value)
-    return not isinstance(value, list | tuple) or all(
-        isinstance(v, int | float | str) for v in value
-    )
+    if isinstance(value, list | tuple):
+        return all(isinstance(size, int | float | str) for size in value)
+    return not is_container(value)
 
 
 def _described(leaf: Any) -> Any:
     if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
-        return {"shape": list(leaf.shape), "dtype": leaf.dtype}
+        shape, dtype = stored_as(leaf)
+        return {"shape": list(shape), "dtype": dtype}
     return dict(leaf) if isinstance(leaf, Mapping) else {"shape": leaf}
