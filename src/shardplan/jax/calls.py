@@ -85,6 +85,7 @@ def _may_share_buffers(old: Any, new: Any) -> bool:
 
 def _for_each_leaf(shardings: Any, tree: Any) -> list[Any]:
     """The sharding of each leaf of a pytree, from a prefix of it."""
+    prefix: Any
     given, prefix = jax.tree.flatten(shardings, is_leaf=is_layout)
     try:
         subtrees = prefix.flatten_up_to(tree)
@@ -148,7 +149,7 @@ def _on_devices(
 
 
 @lru_cache(maxsize=256)
-def _lined_up(shape: Shape, source: Layout, steps: Steps) -> tuple[NamedSharding, Any]:
+def _lined_up(shape: Shape, source: Layout, steps: Steps) -> tuple[Any, Any]:
     mesh, spec = (
         jax_mesh(Mesh({"all": len(source.mesh)}, source.mesh.devices)),
         PartitionSpec("all"),
@@ -170,7 +171,7 @@ def _apply_many(result: Any, arrays: Mapping[str, Any]) -> dict[str, jax.Array]:
         require_even(name, shape, layout)
     sources = {}
     for name, (shape, dtype, layout) in sources_of(problem).items():
-        array = arrays.get(name)
+        array: Any = arrays.get(name)
         bits = jax.random.key_data(array) if is_key_array(array) else array
         sources[name] = _on_host(shape, layout, shards_of(name, bits, shape, dtype, layout))
     moved, targets = reshard_arrays.apply(result, sources), {}

@@ -130,7 +130,8 @@ class _Lowering:
     def _cut(self, tile: jax.Array) -> jax.Array:
         """The tile's blocks in row-major order, along a new leading dim."""
         starts = (np.multiply(place, self._block) for place in np.ndindex(self._old_grid))
-        return jnp.stack([lax.slice(tile, start, start + self._block) for start in starts])
+        spans = ((start.tolist(), (start + self._block).tolist()) for start in starts)
+        return jnp.stack([lax.slice(tile, *span) for span in spans])
 
     def _joined(self, blocks: jax.Array, groups: Ints) -> jax.Array:
         """The tile that the blocks from a group's members make up.

@@ -22,6 +22,10 @@ class _OutputSchema(_TiledSchema):
     cast: str
     quantization: Quantization | None
 
+    def output(self) -> Output:
+        layout = self.layout.layout()
+        return Output(self.shape, self.dtype, layout, self.patches, self.cast, self.quantization)
+
 
 class RecipeSchema(Schema):
     sources: list[_TiledSchema]
@@ -30,7 +34,7 @@ class RecipeSchema(Schema):
     def recipe(self) -> Recipe:
         return Recipe(
             tuple(Tiled(each.shape, each.dtype, each.layout.layout()) for each in self.sources),
-            tuple(Output(**dict(each) | {"layout": each.layout.layout()}) for each in self.outputs),
+            tuple(each.output() for each in self.outputs),
         )
 
 

@@ -68,14 +68,14 @@ def _as_list(parts: object) -> object:
 
 
 # `from` is a keyword, so these two cannot be written as classes.
-_Steps = (list[_StepSchema], Field(default_factory=list))
-_PART_FIELDS: dict[str, Any] = {"from": (str, ...), "steps": _Steps}
+_STEPS: Any = (list[_StepSchema], Field(default_factory=list))
+_PART_FIELDS: dict[str, Any] = {"from": (str, ...), "steps": _STEPS}
 _PartSchema: Any = create_model("_PartSchema", __base__=Schema, **_PART_FIELDS)
 _Part = Annotated[_PartSchema, BeforeValidator(_as_part)]
 _ENTRY_FIELDS: dict[str, Any] = {
     "from": (Annotated[list[_Part], BeforeValidator(_as_list), Field(min_length=1)], ...),
     "concat": (_ConcatSchema | None, None),
-    "steps": _Steps,
+    "steps": _STEPS,
     "to": (str | None, ...),
 }
 TransformSchema: Any = create_model("TransformSchema", __base__=Schema, **_ENTRY_FIELDS)

@@ -122,7 +122,7 @@ def _assembled(output: Output, sources: Sequence[Array]) -> Array:
             view[...] = padding(output, patch)
             continue
         positions = [np.asarray(start) for start in patch.starts[SOURCE]]
-        turns = np.indices(view.shape, sparse=True)
+        turns: Sequence[Ints] = np.indices(view.shape, sparse=True)
         for turn, (_, dims, steps) in zip(turns, patch.in_source_order().loops, strict=True):
             if dims[SOURCE] != NO_DIM:
                 positions[dims[SOURCE]] = positions[dims[SOURCE]] + turn * steps[SOURCE]
