@@ -84,13 +84,17 @@ def random_chains(checker, seeds):
         figures = checked(checker, problem, cluster=["10xl4", "5x2xh100"][seed % 2])
         if figures["plain"]:
             ratios = [figures[key] / figures["plain"] for key in ("weight_bytes", "received_bytes")]
-            rows.append((bool(problem["quantize"]), *ratios))
+            text = json.dumps(problem["transform"][0])
+            repeats = "copy" in text or text.count('"a.{i}"') > 1
+            rows.append((bool(problem["quantize"]) * (1 + repeats), *ratios))
     table = np.array(rows)
     print(f"{seeds} random chains match; bytes over plain as median, 90th percentile and worst")
     for label, quantised, column in (
         ("unquantised", 0, 2),
         ("quantised, weights alone", 1, 1),
         ("quantised, with scales and maxima", 1, 2),
+        ("quantised and repeated, weights alone", 2, 1),
+        ("quantised and repeated, with scales and maxima", 2, 2),
     ):
         ratios = table[table[:, 0] == quantised, column]
         spread = np.percentile(ratios, [50, 90, 100]).round(2)

@@ -87,7 +87,7 @@ class Recipe:
 
     @cached_property
     def _weights(self) -> list[list[Flow]]:
-        return [flows(self.sources, output, number) for number, output in enumerate(self.outputs)]
+        return flows(self.sources, self.outputs)
 
 
 class Entry(NamedTuple):

@@ -3,8 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import combinations
+from operator import add
 from typing import NamedTuple
 
 from shardplan.model.layouts.boxes import Box, Shape, overlap, volume
@@ -52,12 +53,57 @@ def grid(shape: Shape, layout: Layout) -> Grid:
     return Grid(edges, {place: tuple(replicas) for place, replicas in devices.items()})
 
 
-def flows(sources: Sequence[Tiled], output: Output, target: int) -> list[Flow]:
-    """The pieces of an output, numbered `target`. Each lies in one tile at either end."""
+def flows(sources: Sequence[Tiled], outputs: Sequence[Output]) -> list[list[Flow]]:
+    """The pieces of each output. A piece lies in one tile at either end.
+
+    Unstacked layers differ only in where they start along dims that no source tile cuts. So each
+    output is moved to 0 along those, traced once for all that are then equal, and moved back.
+    """
+    trace = cache(partial(_traced, sources))
+    found = []
+    for target, output in enumerate(outputs):
+        patches = [patch for patch in output.patches if patch.source != PADDING]
+        offsets = _offsets(sources, patches)
+        at_zero = (_moved(patch, [-n for n in offsets[patch.source]]) for patch in patches)
+        traced = trace(output._replace(patches=tuple(at_zero)))
+        found.append([_placed(flow, offsets[flow.piece.source], target) for flow in traced])
+    return found
+
+
+def _offsets(sources: Sequence[Tiled], patches: Sequence[Patch]) -> dict[int, list[int]]:
+    """By source, the first index that is read along each uncut dim, and 0 along the others."""
+    starts = defaultdict(list)
+    for patch in patches:
+        starts[patch.source].append(patch.starts[SOURCE])
+    offsets = {}
+    for number, corners in starts.items():
+        edges = grid(sources[number].shape, sources[number].layout).edges
+        firsts = map(min, zip(*corners, strict=True))
+        offsets[number] = [
+            n if len(cuts) == 2 else 0 for n, cuts in zip(firsts, edges, strict=True)
+        ]
+    return offsets
+
+
+def _moved(patch: Patch, offset: Sequence[int]) -> Patch:
+    source, (start, target_start), loops, factors = patch
+    return Patch(source, (tuple(map(add, start, offset)), target_start), loops, factors)
+
+
+def _placed(flow: Flow, offset: Sequence[int], target: int) -> Flow:
+    (source, _, box, dtype, patches), holders, users = flow
+    if any(offset):
+        box = tuple([(start + n, stop + n) for (start, stop), n in zip(box, offset, strict=True)])
+        patches = tuple([_moved(patch, offset) for patch in patches])
+    return Flow(Piece(source, target, box, dtype, patches), holders, users)
+
+
+def _traced(sources: Sequence[Tiled], output: Output) -> list[Flow]:
+    """The flows of an output that has no padding, as if it were target 0."""
     tiles = grid(output.shape, output.layout)
     groups: dict[tuple[Devices, Devices, int, tuple[float, ...]], list[Patch]] = defaultdict(list)
     count = 0
-    for whole in (patch for patch in output.patches if patch.source != PADDING):
+    for whole in output.patches:
         source = sources[whole.source]
         held = grid(source.shape, source.layout)
         for place, wanted in _cut(whole, TARGET, tiles.edges):
@@ -69,7 +115,7 @@ def flows(sources: Sequence[Tiled], output: Output, target: int) -> list[Flow]:
                 check_count(count)
     dtype = output.sent_dtype
     return [
-        Flow(Piece(source, target, box, dtype, patches), holders, users)
+        Flow(Piece(source, 0, box, dtype, patches), holders, users)
         for (holders, users, source, _), group in groups.items()
         for box, patches in _by_box(group, merge=output.quantization is None)
     ]
