@@ -59,5 +59,20 @@ def shards_of(name: str, array: Any, shape: Shape, dtype: str, layout: Layout) -
 
 def assembled(shape: Shape, sharding: Any, shards: Mapping[int, Any]) -> jax.Array:
     """The array with these shards, by device id. Those that are in place are not copied."""
+    if getattr(getattr(sharding, "spec", None), "unreduced", None):
+        return _unreduced(sharding, shards)
     placed = [jax.device_put(shards[device.id], device) for device in sharding.addressable_devices]
     return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+
+
+def _unreduced(sharding: Any, shards: Mapping[int, Any]) -> jax.Array:
+    """JAX 0.12 cannot make such an array from its shards, so a `shard_map` unstacks them."""
+    mesh, stacked = sharding.mesh, PartitionSpec(sharding.mesh.axis_names)
+    shape = (mesh.size, *next(iter(shards.values())).shape)
+    rows = {device: shard[None] for device, shard in shards.items()}
+    unstack = jax.shard_map(
+        lambda row: row[0], mesh=mesh, in_specs=stacked, out_specs=sharding.spec, check_vma=False
+    )
+    with jax.set_mesh(mesh):
+        array: jax.Array = jax.jit(unstack)(assembled(shape, NamedSharding(mesh, stacked), rows))
+    return array
