@@ -139,7 +139,8 @@ def test_a_server_is_reused_and_replaced_when_it_dies(on_server):
 
     fork_server.close_all()
     (first,) = servers()
-    assert (servers(), first.children()) == ([first], [])
+    assert servers() == [first]
+    assert psutil.wait_procs(first.children(), timeout=60)[1] == []
     first.send_signal(signal.SIGKILL)
     os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)
     (second,) = servers()

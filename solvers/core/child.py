@@ -48,7 +48,7 @@ def _run_in_fork(search: Search[ProblemT, PlanT], method: SolverMethod[ProblemT,
     with ours:
         with theirs:
             child = fork(partial(_work, search, method, theirs), closing=[ours])
-        _follow(search, ours, partial(stop, child))
+        _follow(search, ours, lambda wants_status: stop(child))
 
 
 def _run_on_server(search: Search[ProblemT, PlanT], method: SolverMethod[ProblemT, PlanT]) -> None:
@@ -72,9 +72,7 @@ def _run_on_server(search: Search[ProblemT, PlanT], method: SolverMethod[Problem
         _follow(search, connection, stop_child)
 
 
-def _follow(
-    search: Search[Any, Any], connection: Connection, stop_child: Callable[[], int | None]
-) -> None:
+def _follow(search: Search[Any, Any], connection: Connection, stop_child: fork_server.Stop) -> None:
     has_died = False
     try:
         while search.status is not Status.OPTIMAL and search.remaining:
@@ -90,7 +88,7 @@ def _follow(
                     break
                 getattr(search, finding[0])(*finding[1:])
     finally:
-        status = stop_child()
+        status = stop_child(has_died)
     if has_died:
         search.fail("the solver died" + ("" if status is None else f" with status {status}"))
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -23,6 +23,8 @@ from shardplan.solvers.core.environment import SINGLE_THREADED
 from shardplan.solvers.core.forking import can_fork, fork, stop
 
 Work = Callable[[Connection], object]
+Stop = Callable[[bool], int | None]
+"""Kills a child. Given True, it returns the exit status if that can be had."""
 
 
 class _Server:
@@ -39,11 +41,14 @@ class _Server:
         self.connection.send((solvers, work, _current_folder()))
         send_handle(self.connection, connection.fileno(), 0)
 
-    def stop_child(self) -> int | None:
-        """The child's exit status, or None if the server has died too."""
+    def stop_child(self, wants_status: bool) -> int | None:
+        """The child's exit status, or None if the server has died too or it is not wanted.
+
+        A large process takes milliseconds to end, which a small solve should not wait for.
+        """
         with suppress(EOFError, OSError):
-            self.connection.send(None)
-            status: int | None = self.connection.recv()
+            self.connection.send(wants_status)
+            status: int | None = self.connection.recv() if wants_status else None
             return status
         return None
 
@@ -62,17 +67,15 @@ def start_early() -> None:
 
 
 @contextmanager
-def child(work: Work) -> Iterator[tuple[Connection, Callable[[], int | None]]]:
-    """Runs `work` in a server's child. Gives a connection to it, and a function that stops it."""
+def child(work: Work) -> Iterator[tuple[Connection, Stop]]:
+    """Runs `work` in a server's child. Gives a connection to it, and what must stop it."""
     server = _take_server()
-    stop_child = cache(server.stop_child)
     ours, theirs = Pipe()
     try:
         with ours:
             with theirs, suppress(OSError):  # A dead server shows as a closed connection.
                 server.start_child(work, theirs)
-            yield ours, stop_child
-        stop_child()
+            yield ours, server.stop_child
     except BaseException:
         server.close()
         raise
@@ -90,10 +93,11 @@ def serve(client: Connection) -> None:
                 os.chdir(folder)
                 forked = fork(partial(work, connection), closing=[client])
             try:
-                client.recv()
+                wants_status = client.recv()
             finally:
                 status = stop(forked)
-            client.send(status)
+            if wants_status:
+                client.send(status)
 
 
 def _take_server() -> _Server:
