@@ -32,7 +32,7 @@ from shardplan.planners.model_sharding.weights import Weights
 from shardplan.planners.reshard.executor import run_steps
 from shardplan.runtime.backends import open_backend, own_rank
 from shardplan.runtime.communicator import Communicator
-from shardplan.runtime.compare import RunOptions, RunReport, compare
+from shardplan.runtime.compare import RunOptions, RunReport, compare, nan_details
 from shardplan.runtime.inputs import make_inputs, switch_input
 
 
@@ -78,6 +78,7 @@ def run_sharded(
         "planned_bytes_sent": bytes_sent(problem, plan),
         "peak_memory": max(usage.peak_memory),
         "planned_peak_memory": int(predicted.memory.max()),
+        **nan_details(expected),
     }
     matches = all(agrees for agrees, _ in verdicts)
     error = max(largest for _, largest in verdicts)

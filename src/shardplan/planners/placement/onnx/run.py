@@ -20,7 +20,7 @@ from shardplan.planners.placement.onnx.placed import open_placed
 from shardplan.runtime.backend import Backend
 from shardplan.runtime.backends import open_backend, own_rank
 from shardplan.runtime.communicator import Communicator
-from shardplan.runtime.compare import RunOptions, RunReport, compare
+from shardplan.runtime.compare import RunOptions, RunReport, compare, nan_details
 from shardplan.runtime.script import Script, make_script
 from shardplan.runtime.simulator import Simulator
 
@@ -63,10 +63,9 @@ def run_placement(
             for p in manifest["parts"]
         ]
         outputs, sent = _execute(backend, parts, script, names)
-    verdict = backend.once(
-        lambda: compare(outputs, _execute(Simulator(1), [whole], script, names)[0])
-    )
-    details: dict[str, Any] = {"bytes_sent": sent.total()}
+    expected = backend.once(lambda: _execute(Simulator(1), [whole], script, names)[0])
+    verdict = compare(outputs, expected)
+    details: dict[str, Any] = {"bytes_sent": sent.total(), **nan_details(expected)}
     if script.caches:
         details["decode_steps"] = len(script.feeds) - 1
         details["cache_bytes_sent"] = sum(sent[n] for pair in script.caches.items() for n in pair)
