@@ -15,8 +15,11 @@ INTERNAL = {
     "messages",
     "priced",
     "send_time",
+    "timed",
     "topology",
     "trips",
+    "varies",
+    "varying",
 }
 """Attributes of public objects that the layers share among themselves, with no promise."""
 

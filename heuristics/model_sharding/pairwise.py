@@ -141,7 +141,8 @@ class Pairwise:
                 options.viewed(tensor, origin) for origin in self._kinds[source].meanings
             )
         reads = tuple(options.reads(*reader) for reader in tensor.readers)
-        kind = self._tensor_kind(anonymous(value), sources, reads, tensor.converted >= 0)
+        is_cache = value.name in options.flow.presents
+        kind = self._tensor_kind(anonymous(value), sources, reads, tensor.converted >= 0, is_cache)
         conversion = self._add(kind.conversion, max(0, tensor.converted), tensor.converted + 1)
         holding = self._add(kind.holding, tensor.converted + 1, tensor.freed)
         self._tensor_nodes[value.name] = holding
@@ -173,7 +174,12 @@ class Pairwise:
         return self._menu(origins, [self.options.size(origin, value) for origin in origins])
 
     def _tensor_options(
-        self, value: Value, sources: Tilings, reads: tuple[Tilings, ...], movable: bool
+        self,
+        value: Value,
+        sources: Tilings,
+        reads: tuple[Tilings, ...],
+        movable: bool,
+        is_cache: bool,
     ) -> _TensorKind:
         pending = dict.fromkeys(
             read for reader_tilings in reads for read in reader_tilings if PARTIAL in read
@@ -188,6 +194,7 @@ class Pairwise:
                 self._convert(value, source, target)
                 for target in targets
                 if source == target or (movable and _is_worthwhile(value, source, target))
+                if not is_cache or serves(target, source)
             )
             for source in dict.fromkeys(sources)
         }

@@ -42,14 +42,25 @@ def find_layers(problem: PlacementProblem) -> list[list[int]]:
     return [members[layer] for layer in (_STEM, *sorted(set(named.values())), _HEAD)]
 
 
+def layer_names(problem: PlacementProblem) -> list[str]:
+    """What the model calls each layer of `find_layers`, such as `layers.3`."""
+    first_nodes = {layer: node for node, layer in reversed(_named_layers(problem).items())}
+    matches = (_layer_match(problem, node) for _, node in sorted(first_nodes.items()))
+    return [match.group().strip("./") for match in matches if match]
+
+
+def _layer_match(problem: PlacementProblem, node: int) -> re.Match[str] | None:
+    tensors = (problem.tensors[tensor] for tensor in problem.reads[node])
+    weights = (t.name for t in tensors if t.resident and len(t.readers) == 1)
+    return next(filter(None, map(_LAYER.search, [problem.nodes[node].name, *weights])), None)
+
+
 def _named_layers(problem: PlacementProblem) -> dict[int, int]:
     """Numbers the layers that nodes, or weights of their own, are named after."""
     numbers: dict[tuple[str, ...], int] = {}
     layer_of = {}
-    for index, node in enumerate(problem.nodes):
-        tensors = (problem.tensors[tensor] for tensor in problem.reads[index])
-        weights = (t.name for t in tensors if t.resident and len(t.readers) == 1)
-        if match := next(filter(None, map(_LAYER.search, [node.name, *weights])), None):
+    for index in range(problem.num_nodes):
+        if match := _layer_match(problem, index):
             layer_of[index] = numbers.setdefault(match.groups(""), len(numbers))
     return layer_of
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from shardplan.model.model_sharding.rules import RULES, Rule, Site, rule_name
+from shardplan.model.model_sharding.rules import RULES, Rule, rule_name
+from shardplan.model.model_sharding.site import Site
 from shardplan.model.model_sharding.strategies import Task
 from shardplan.model.operators.graph import VIEW_OPERATORS, Graph, Operator, Value
 from shardplan.model.operators.timing import MeasuredTimes, Measurement
@@ -106,6 +107,15 @@ class Dataflow:
             means[twin][kind] = Measurement(fmean(seconds), work)
         return dict(means)
 
+    @cached_property
+    def presents(self) -> frozenset[str]:
+        """The caches that grow. One may be gathered but not cut, or the next run would lack it."""
+        return frozenset(n for n in self.graph.caches.values() if self.graph.values[n].varying)
+
+    @cached_property
+    def timed_values(self) -> Mapping[str, Value]:
+        return {name: value.timed for name, value in self.graph.values.items()}
+
     @property
     def num_steps(self) -> int:
         return STEPS_PER_TASK * max(1, len(self.tasks))
@@ -173,7 +183,9 @@ class Dataflow:
         else:
             converted = step(writer.task, CONVERT) if writer else -1
         last = step(readers[-1].task, COMPUTE) if readers else converted
-        freed = self.num_steps if value.name in self.graph.outputs else last + 1
+        # A part holds the pasts of all its layers until it ends.
+        is_cache = value.varying and value.name in self.graph.caches
+        freed = self.num_steps if is_cache or value.name in self.graph.outputs else last + 1
         views = self.views(value.name) if value.storage else ()
         return LiveTensor(value, writer, readers, converted, freed, views)
 
@@ -215,4 +227,5 @@ def _likeness(task: Task) -> Hashable:
         task.pending,
         () if task.rule else tuple(bool(value.storage) for value in values),  # Fallbacks ask.
         tuple((value.dtype, value.bits, value.shape, names.index(value.name)) for value in values),
+        tuple(value.varying for value in values),
     )

@@ -84,11 +84,11 @@ def moves(problem: ModelShardingProblem, plan: ModelShardingPlan) -> Iterator[Mo
     for name, conversion in plan.conversions.items():
         value, source = flow.tensors[name].value, plan.source(flow.tensors[name], options)
         for before, reshard_step in with_inputs(options.layout(source, value), conversion.steps):
-            yield Move(value, before, reshard_step, is_fused=False)
+            yield Move(value.timed, before, reshard_step, is_fused=False)
     for index, fusion in plan.fusions.items():
         value, strategy = flow.tasks[index].output, plan.strategies[index]
         partial = strategy.inputs[strategy.fused_input or 0]
-        yield Move(value, options.layout(partial, value), fusion, is_fused=True)
+        yield Move(value.timed, options.layout(partial, value), fusion, is_fused=True)
 
 
 def bytes_sent(problem: ModelShardingProblem, plan: ModelShardingPlan) -> int:
@@ -129,6 +129,8 @@ def _tensor_fault(options: Options, plan: ModelShardingPlan, tensor: LiveTensor)
     if conversion := plan.conversions.get(value.name):
         if tensor.converted < 0:
             return "is an input, which arrives in the layout that it needs"
+        if value.name in options.flow.presents and not serves(held, plan.source(tensor, options)):
+            return "is a cache, which each device must keep as it wrote it"
         if fault := options.fault(value, plan.source(tensor, options), held, conversion.steps):
             return f"cannot be converted: {fault}"
     for task, position in tensor.readers:

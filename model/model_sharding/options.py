@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -127,7 +128,7 @@ class Options:
             return None
         value, result = self.flow.tasks[task].output, strategy.outputs[0]
         groups = as_groups(self.mesh.groups(self.layout(strategy.inputs[at], value).partial))
-        price = self.costs.price(Collective.ALL_REDUCE, groups, self.size(result, value))
+        price = self.costs.price(Collective.ALL_REDUCE, groups, self.size(result, value.timed))
         return Step(StepKind.ALL_REDUCE, self.layout(result, value), groups, price.algorithm.value)
 
     def fusion_price(self, task: int, strategy: Strategy, fusion: Step) -> Demand:
@@ -152,10 +153,15 @@ class Options:
         written = sum(self.size(tiling, value) for tiling, value in outputs if value.name)
         if (at := strategy.fused_input) is None:
             local = LocalOperator(task, strategy, self.mesh, self.mesh.devices[0])
-            return Demand(self._slowest_seconds(twin, local.works), written + local.scratch)
+            size = written + local.scratch
+            if any(value.varying for value in task.operands + task.results):
+                timed = replace(task, values=self.flow.timed_values)
+                local = LocalOperator(timed, strategy, self.mesh, self.mesh.devices[0])
+                size = max(size, written + local.scratch)
+            return Demand(self._slowest_seconds(twin, local.works), size)
         # Only the bias is read. The all-reduce cannot broadcast it, so a small one is expanded.
         bias = tile_of(task.operands[1 - at], strategy.inputs[1 - at], self.mesh)
-        seconds = self._slowest_seconds(twin, [Work(0, bias.num_bytes, bias.dtype)])
+        seconds = self._slowest_seconds(twin, [Work(0, bias.timed.num_bytes, bias.dtype)])
         return Demand(seconds, written if bias.num_bytes == written else 2 * written)
 
     def _slowest_seconds(self, twin: int, works: Sequence[Work]) -> float:
@@ -179,12 +185,13 @@ class Options:
 
     def _find_price(self, value: Value, source: Tiling, steps: Steps) -> Demand:
         moves = with_inputs(self.layout(source, value), steps)
-        costs = (step_cost(self.costs, value.shape, value.bits // 8, *move) for move in moves)
+        costs = (step_cost(self.costs, value.timed.shape, value.bits // 8, *move) for move in moves)
         return Demand(sum(c.seconds for c in costs), self.conversion_bytes(value, source, steps))
 
     def _find_fault(self, value: Value, source: Tiling, target: Tiling, steps: Steps) -> str | None:
         if not steps or source == target:
             return "a conversion needs steps, and a layout other than the tensor's own"
+        value = value.timed
         for before, step in with_inputs(self.layout(source, value), steps):
             is_even = len({*map(extent, step.layout.tiles(value.shape).values())}) == 1
             if not (step.kind.in_groups or step.kind is StepKind.SLICE) or not is_even:
@@ -199,4 +206,6 @@ class Options:
 def anonymous(value: Value) -> Value:
     """What tensors have in common if converting them costs the same."""
     storage = value.storage and "weight"
-    return Value("", value.dtype, value.bits, value.shape, storage, divisible=value.divisible)
+    return Value(
+        "", value.dtype, value.bits, value.shape, storage, None, value.divisible, value.varying
+    )

@@ -90,6 +90,17 @@ class Share(NamedTuple):
     whole: Value
     box: boxes.Box
 
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The number of tiles in each dim."""
+        sizes = zip(self.whole.shape, self.tile.shape, strict=True)
+        return tuple(whole // tile if tile else 1 for whole, tile in sizes)
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        """Which of those tiles it is."""
+        return tuple(start // max(1, stop - start) for start, stop in self.box)
+
 
 class Program:
     """What one device is given, does and hands back.

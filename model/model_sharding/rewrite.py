@@ -1,7 +1,8 @@
 """What one device runs in place of an operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from shardplan.model.layouts.boxes import Shape
 from shardplan.model.layouts.layout import Mesh
@@ -40,8 +41,10 @@ class LocalOperator:
             inputs=tuple(reads[:num_inputs]),
             outputs=tuple(map(self._tile, task.results, strategy.outputs)),
         )
-        pending = to_layout(strategy.outputs[0], len(task.results[0].shape), mesh).partial
-        self.addend = int(mesh.positions(pending)[mesh.devices.index(device)])
+        written = to_layout(strategy.outputs[0], len(task.results[0].shape), mesh)
+        self._device = device
+        self._written = written
+        self.addend = int(mesh.positions(written.partial)[mesh.devices.index(device)])
         self.num_addends = count(strategy.outputs[0], PARTIAL, mesh)
         is_split = any(dim >= 0 for tiling in strategy.inputs + strategy.outputs for dim in tiling)
         rewrite = _REWRITES.get(rule_name(task.operator)) if is_split else None
@@ -62,6 +65,11 @@ class LocalOperator:
     def works(self) -> list[Work]:
         """What each of its operators asks of the device."""
         return [operator_work(step, self.values) for step in self.operators]
+
+    def share_of(self, dim: int) -> tuple[int, int]:
+        """Which tile along a dim of the output this device computes, and how many there are."""
+        start, stop = self._written.tiles(self.task.output.shape)[self._device][dim]
+        return start // (stop - start), self._written.counts[dim]
 
     def scalar(self, number: int, like: Value) -> str:
         """Adds a constant with the dtype of `like`, and names it."""
@@ -96,11 +104,36 @@ class LocalOperator:
         return tile.name
 
 
-def _to_tile_shape(op_type: str) -> Callable[[LocalOperator], Operator]:
-    def rewrite(local: LocalOperator) -> Operator:
-        return local.step(op_type, local.on_tiles.inputs[0], local.sizes(local.output.shape))
+def _reshape(local: LocalOperator) -> Operator:
+    """A length that varies is left to the operator to work out, or to the model's own shape."""
+    output = local.output
+    if len(output.varying) > 1 and local.task.operator.op_type != "Reshape":
+        return local.on_tiles
+    if len(output.varying) > 1:
+        return replace(local.on_tiles, inputs=(local.on_tiles.inputs[0], _varying_shape(local)))
+    sizes = tuple(-1 if output.varies(dim) else size for dim, size in enumerate(output.shape))
+    return local.step("Reshape", local.on_tiles.inputs[0], local.sizes(sizes))
 
-    return rewrite
+
+def _expand(local: LocalOperator) -> Operator:
+    """A size of 1 keeps a length that the input has already."""
+    output, source = local.output, local.values[local.on_tiles.inputs[0]]
+    added = len(output.shape) - len(source.shape)
+    if not all(source.varies(dim - added) for dim, _ in output.varying):
+        return local.step("Expand", source.name, _varying_shape(local))
+    sizes = tuple(1 if output.varies(dim) else size for dim, size in enumerate(output.shape))
+    return local.step("Expand", source.name, local.sizes(sizes))
+
+
+def _varying_shape(local: LocalOperator) -> str:
+    """The operator's shape input, with the tile's size for each dim that does not vary."""
+    output, given = local.output, local.values[local.on_tiles.inputs[1]]
+    rank = len(output.shape)
+    dims = range(rank - given.num_elements, rank)
+    kept = local.sizes(tuple(int(output.varies(dim)) for dim in dims))
+    fixed = local.sizes(tuple(0 if output.varies(dim) else output.shape[dim] for dim in dims))
+    lengths = local.before(local.step("Mul", given.name, kept), given)
+    return local.before(local.step("Add", lengths, fixed), given)
 
 
 def _gemm(local: LocalOperator) -> Operator:
@@ -121,12 +154,64 @@ def _conv(local: LocalOperator) -> Operator:
 
 def _attention(local: LocalOperator) -> Operator:
     """Attributes may say how many heads there are, which must then be the tile's."""
-    axis = 1 if len(local.output.shape) == 4 else -1
-    parts = local.task.output.shape[axis] // local.output.shape[axis]
-    heads = {
-        k: v // parts for k, v in local.on_tiles.attributes.items() if k.endswith("_num_heads")
-    }
-    return replace(local.on_tiles, attributes={**local.on_tiles.attributes, **heads})
+    _, parts = local.share_of(1 if len(local.output.shape) == 4 else -1)
+    attributes = local.on_tiles.attributes
+    heads = {name: count // parts for name, count in attributes.items() if "num_heads" in name}
+    return replace(local.on_tiles, attributes={**attributes, **heads})
+
+
+def _my_heads(local: LocalOperator, packed: str, widths: Sequence[int]) -> list[Value]:
+    """This device's columns of the projections that lie side by side in a tensor's last dim."""
+    value = local.values[packed]
+    place, parts = local.share_of(-1)
+    found = []
+    for offset, width in zip(accumulate(widths, initial=0), widths, strict=False):
+        start = offset + place * width // parts
+        bounds = (local.sizes((number,)) for number in (start, start + width // parts, -1))
+        like = replace(value, shape=(*value.shape[:-1], width // parts))
+        found.append(local.values[local.before(local.step("Slice", packed, *bounds), like)])
+    return found
+
+
+def _repacked(local: LocalOperator, packed: str, widths: Sequence[int]) -> str:
+    """`_my_heads`, side by side again."""
+    if not packed or local.share_of(-1)[1] == 1:
+        return packed
+    pieces = _my_heads(local, packed, widths)
+    like = replace(pieces[0], shape=(*pieces[0].shape[:-1], sum(v.shape[-1] for v in pieces)))
+    step = local.step("Concat", *(value.name for value in pieces))
+    return local.before(replace(step, attributes={"axis": -1}), like)
+
+
+def _group_query_attention(local: LocalOperator) -> Operator:
+    operator, task = _attention(local), local.task
+    if task.optional(1) or local.share_of(-1)[1] == 1:
+        return operator
+    queries = task.output.shape[-1]
+    keys = (task.input(0).shape[-1] - queries) // 2
+    pieces = _my_heads(local, operator.inputs[0], (queries, keys, keys))
+    return replace(operator, inputs=(*(value.name for value in pieces), *operator.inputs[3:]))
+
+
+def _multi_head_attention(local: LocalOperator) -> Operator:
+    operator, task = _attention(local), local.task
+    keys, values = task.input(0).shape[-1], task.output.shape[-1]
+    bias = [_repacked(local, name, (keys, keys, values)) for name in operator.inputs[3:4]]
+    return replace(operator, inputs=(*operator.inputs[:3], *bias, *operator.inputs[4:]))
+
+
+def _projecting_attention(local: LocalOperator) -> Operator:
+    operator, widths = _attention(local), [local.task.output.shape[-1]] * 3
+    weights = [_repacked(local, name, widths) for name in operator.inputs[1:3]]
+    return replace(operator, inputs=(operator.inputs[0], *weights, *operator.inputs[3:]))
+
+
+def _matmul_n_bits(local: LocalOperator) -> Operator:
+    """Only the first addend of a partial sum includes the bias."""
+    operator = local.on_tiles
+    sizes = {"K": local.values[operator.inputs[0]].shape[-1], "N": local.output.shape[-1]}
+    inputs = operator.inputs[:4] if local.addend else operator.inputs
+    return replace(operator, inputs=inputs, attributes={**operator.attributes, **sizes})
 
 
 def _mean(local: LocalOperator) -> Operator:
@@ -151,19 +236,25 @@ def _lookup(local: LocalOperator) -> Operator:
     found = local.before(replace(local.on_tiles, inputs=(table.name, row)), local.output)
     shape = (*ids.shape, *[1] * (len(table.shape) - axis - 1))
     me = local.scalar(local.addend, like=ids)
-    is_mine = local.before(local.step("Equal", owner, me), Value("", "bool", 8, ids.shape))
-    mask = local.before(
-        local.step("Reshape", is_mine, local.sizes(shape)), Value("", "bool", 8, shape)
-    )
+    flags = replace(ids, dtype="bool", bits=8)
+    is_mine = local.before(local.step("Equal", owner, me), flags)
+    sizes = local.sizes(tuple(0 if ids.varies(dim) else size for dim, size in enumerate(shape)))
+    mask = local.before(local.step("Reshape", is_mine, sizes), replace(flags, shape=shape))
     return local.step("Where", mask, found, local.scalar(0, like=table))
 
 
 _REWRITES: dict[str, Callable[[LocalOperator], Operator]] = {
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _to_tile_shape("Reshape")),
-    "Expand": _to_tile_shape("Expand"),
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    "Expand": _expand,
     "Gemm": _gemm,
     "Conv": _conv,
     "ReduceMean": _mean,
     "Attention": _attention,
     "Gather": _lookup,
+    "RotaryEmbedding": _attention,
+    "com.microsoft.RotaryEmbedding": _attention,
+    "com.microsoft.GroupQueryAttention": _group_query_attention,
+    "com.microsoft.MultiHeadAttention": _multi_head_attention,
+    "com.microsoft.Attention": _projecting_attention,
+    "com.microsoft.MatMulNBits": _matmul_n_bits,
 }

@@ -1,35 +1,12 @@
 """How each operator can be split. `Equation.parse` explains the notation."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from string import ascii_letters
-from typing import Any
 
+from shardplan.model.model_sharding import fused_rules
+from shardplan.model.model_sharding.site import Site
 from shardplan.model.operators.graph import Operator
-from shardplan.model.operators.work import Call
-
-
-@dataclass(frozen=True)
-class Site(Call):
-    """An operator where it stands in a model."""
-
-    opset: int
-
-    @property
-    def rank(self) -> int:
-        """The number of dims of the first input."""
-        return len(self.input(0).shape)
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return self.operator.attributes.get(name, default)
-
-    def integers(self, name: str, position: int) -> tuple[int, ...] | None:
-        """A list that is an attribute or an input, by opset: () if absent, None if unknown."""
-        if (given := self.optional(position)) is None:
-            return tuple(self.attribute(name, ()))
-        return given.integers if given.num_elements else ()
-
 
 Rule = str | Callable[[Site], str | None]
 """An equation, or a function that gives one. None means that the operator runs replicated."""
@@ -192,7 +169,7 @@ _FAMILIES: dict[str, Rule] = {
     "ArgMax ArgMin": lambda site: _reduced(site, [site.attribute("axis", 0)]),
     "CumSum": _cumulative,
     "Softmax LogSoftmax": _softmax,
-    "LayerNormalization RMSNormalization": _layer_norm,
+    "LayerNormalization RMSNormalization SimplifiedLayerNormalization": _layer_norm,
     "BatchNormalization": _batch_norm,
     "InstanceNormalization": "nc,c,c->nc",
     "GroupNormalization LRN": "n->n",
@@ -205,5 +182,21 @@ _FAMILIES: dict[str, Rule] = {
     "Concat": lambda site: _alike(site, _letters(site.rank, [site.attribute("axis")])),
     "Expand CastLike": "...->...",
     "Trilu": "...__->...__",
+    "RotaryEmbedding": fused_rules.rotary_embedding,
 }
-RULES: Mapping[str, Rule] = {op: rule for ops, rule in _FAMILIES.items() for op in ops.split()}
+_OF_ONNX_RUNTIME: dict[str, Rule] = {
+    "Gelu FastGelu BiasGelu QuickGelu": lambda site: _alike(site, "..."),
+    "SkipLayerNormalization SkipSimplifiedLayerNormalization": fused_rules.SKIP_NORM,
+    "GroupQueryAttention": fused_rules.group_query_attention,
+    "MultiHeadAttention": fused_rules.multi_head_attention,
+    "Attention": fused_rules.projecting_attention,
+    "RotaryEmbedding": fused_rules.rotary_embedding,
+    "MatMulNBits": fused_rules.matmul_n_bits,
+    "GatherBlockQuantized": fused_rules.gather_block_quantized,
+}
+RULES: Mapping[str, Rule] = {
+    prefix + op_type: rule
+    for prefix, families in (("", _FAMILIES), ("com.microsoft.", _OF_ONNX_RUNTIME))
+    for op_types, rule in families.items()
+    for op_type in op_types.split()
+}

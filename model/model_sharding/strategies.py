@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardplan.model.errors import InputError
 from shardplan.model.layouts.layout import Mesh
 from shardplan.model.model_sharding.equation import Equation, Term, find
-from shardplan.model.model_sharding.rules import Site
+from shardplan.model.model_sharding.site import Site
 from shardplan.model.model_sharding.tiling import PARTIAL, WHOLE, Tiling, divides
 from shardplan.model.operators.graph import VIEW_OPERATORS, Value
 

@@ -29,9 +29,11 @@ def tilings(value: Value, mesh: Mesh) -> list[Tiling]:
 
 
 def divides(tiling: Tiling, value: Value, mesh: Mesh) -> bool:
-    """Whether the tiles are equal, not empty, and made of whole bytes."""
+    """Whether the tiles are equal, not empty, made of whole bytes, and whole in what varies."""
     if len(mesh) == 1 or value.bits < 8 or not value.divisible:
         return tiling == replicated(mesh)
+    if value.varying and any(map(value.varies, tiling)):
+        return False
     sizes = ((value.shape[dim], count(tiling, dim, mesh)) for dim in tiling if dim >= 0)
     return all(size > 0 and size % parts == 0 for size, parts in sizes)
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 VIEW_OPERATORS = frozenset({"Transpose", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 """Operators that only rearrange elements."""
@@ -32,6 +32,9 @@ class Value:
     divisible
         Whether it can be cut into tiles. Strings, sequences and maps cannot, nor can a tensor
         whose shape in a real run may differ from this one.
+    varying
+        The dims that grow with a decoder's prompt or cache, each with its size in the last decode
+        step. `shape` has their largest sizes.
     """
 
     name: str
@@ -41,6 +44,18 @@ class Value:
     storage: str | None = None
     integers: tuple[int, ...] | None = None
     divisible: bool = True
+    varying: tuple[tuple[int, int], ...] = ()
+
+    def varies(self, dim: int) -> bool:
+        return any(dim == varying for varying, _ in self.varying)
+
+    @property
+    def timed(self) -> "Value":
+        """The tensor as a run's time is predicted for: in the last decode step, if it varies."""
+        if not self.varying:
+            return self
+        sizes = dict(enumerate(self.shape)) | dict(self.varying)
+        return replace(self, shape=tuple(sizes.values()))
 
     @property
     def num_elements(self) -> int:
@@ -101,6 +116,17 @@ class Operator:
         return {self.op_type}.union(*inner)
 
 
+class Formula(NamedTuple):
+    """Integers that are linear in the number of new tokens and the length of the cache."""
+
+    constant: tuple[int, ...]
+    per_new: tuple[int, ...]
+    per_past: tuple[int, ...]
+
+    def at(self, new: int, past: int) -> tuple[int, ...]:
+        return tuple(base + a * new + b * past for base, a, b in zip(*self, strict=True))
+
+
 @dataclass(frozen=True)
 class Graph:
     """Operators in execution order, and their values by name.
@@ -109,6 +135,8 @@ class Graph:
     ----------
     caches
         For each input that carries state from the previous run, the output that replaces it.
+    formulas
+        The inputs that the model itself lacks, because they follow from its lengths.
     """
 
     operators: tuple[Operator, ...]
@@ -117,3 +145,4 @@ class Graph:
     outputs: tuple[str, ...] = ()
     opset: int = 0
     caches: Mapping[str, str] = field(default_factory=dict)
+    formulas: Mapping[str, Formula] = field(default_factory=dict)

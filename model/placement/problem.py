@@ -142,6 +142,8 @@ class PlacementProblem:
         Whether the devices must form a pipeline, one stage each, in any order.
     io_device
         Where inputs start and outputs must end up under direct transfers. None makes both free.
+    max_parts
+        The most parts that an export may have, or None for no limit.
     unit
         "s" if times are seconds, or "" if they are in the input's own unit.
     """
@@ -158,10 +160,15 @@ class PlacementProblem:
     tasks: Tasks = Tasks.NODE
     io_device: int | None = None
     unit: str = "s"
+    max_parts: int | None = None
 
     def __post_init__(self) -> None:
         if not self.nodes:
             raise InputError("the graph has no nodes to place")
+        if self.max_parts is not None and not (
+            isinstance(self.max_parts, int) and self.max_parts > 0
+        ):
+            raise InputError(f"--max-parts must be a whole number above 0, not {self.max_parts!r}")
         for what, count, limit in (
             ("nodes", self.num_nodes, MAX_NODES),
             ("devices", self.num_devices, MAX_DEVICES),

@@ -5,6 +5,24 @@ from collections.abc import Sequence
 from shardplan.model.placement.problem import Placement, PlacementProblem
 
 
+def branches(problem: PlacementProblem) -> list[list[int]]:
+    """The nodes of each branch of a merged decoder, which their names tell, or else all nodes."""
+    sides = [
+        [index for index, node in enumerate(problem.nodes) if node.name.endswith(suffix)]
+        for suffix in ("@else", "@then")
+    ]
+    is_merged = all(sides) and sum(map(len, sides)) == problem.num_nodes
+    crosses = is_merged and any(
+        problem.nodes[u].name[-5:] != problem.nodes[v].name[-5:] for u, v in problem.edges
+    )
+    return sides if is_merged and not crosses else [list(range(problem.num_nodes))]
+
+
+def count_parts(problem: PlacementProblem, placement: Placement) -> int:
+    """The parts of an export, counting any that no output depends on."""
+    return sum(len(segments(problem, placement, nodes)) for nodes in branches(problem))
+
+
 def segments(
     problem: PlacementProblem, placement: Placement, nodes: Sequence[int]
 ) -> list[tuple[int, list[int]]]:

@@ -17,6 +17,7 @@ from shardplan.solvers.core.search import Search
 from shardplan.solvers.placement.assignment import Assignment
 from shardplan.solvers.placement.capacity import limit_memory
 from shardplan.solvers.placement.objective import WorkloadCost
+from shardplan.solvers.placement.parts import limit_parts
 from shardplan.solvers.placement.pipeline import require_pipeline, stage_orders, with_twins_in_order
 
 PlacementSearch = Search[PlacementProblem, Placement]
@@ -64,6 +65,8 @@ class PlacementFormulation:
         limit_memory(self.assignment)
         if problem.contiguous:
             require_pipeline(self.assignment, [order] if order else _twins(search))
+        if problem.max_parts and problem.max_parts < problem.num_nodes:
+            limit_parts(self.assignment, problem.max_parts)
         self._minimise(min(search.cost, _cost_ceiling(problem)))
 
     def decode(self, values: Sequence[int]) -> Placement:

@@ -38,5 +38,7 @@ def explain_infeasibility(search: PlacementSearch) -> None:
                 "the nodes cannot be packed into the devices' memory: the closest placement found "
                 f"needs {format_bytes(excess)} more on {problem.cluster.names[device]}"
             )
+        elif problem.max_parts and not search.constraints:
+            search.refute(f"no placement that fits has at most {problem.max_parts} parts")
         elif search.constraints:
             search.refute("no placement that fits keeps the added constraints")

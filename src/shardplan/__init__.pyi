@@ -15,6 +15,7 @@ from .api.reshard_arrays import (
 )
 from .api.reshard_arrays import transfers as transfers
 from .api.reshard_call import reshard as reshard
+from .api.session import Session as Session
 from .api.shard_call import shard as shard
 from .batch.generate import generate_graph as generate_graph
 from .batch.results import read_history as read_history

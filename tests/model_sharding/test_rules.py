@@ -111,6 +111,26 @@ CASES = [
     "Concat<axis=0>(float[0,4] float[2,4])",
     "Expand(float[2,1,4] {2,1,4,4})",
     "Trilu(float[2,4,4])",
+    "SimplifiedLayerNormalization(float[4,2,4] float[4])",
+    "RotaryEmbedding<num_heads=2>(float[2,3,8] float[2,3,2] float[2,3,2])",
+    "RotaryEmbedding(float[2,2,3,4] float[2,3,2] float[2,3,2])",
+    *(
+        f"com.microsoft.{case}"
+        for case in (
+            "Gelu(float[4,2])",
+            "QuickGelu(float[4,2])",
+            "FastGelu(float[4,2] float[2])",
+            "BiasGelu(float[4,2] float[2])",
+            "SkipLayerNormalization(float[2,2,4] float[2,2,4] float[4] float[4])",
+            "SkipSimplifiedLayerNormalization(float[2,2,4] float[2,2,4] float[4])",
+            "RotaryEmbedding(float[2,3,8] {1} float[8,2] float[8,2])",
+            "Attention<num_heads=2>(float[2,3,8] float[8,24] float[24])",
+            "MultiHeadAttention<num_heads=2>(float[2,3,8] float[2,5,8] float[2,5,8] float[24])",
+            "MatMulNBits<K=64,N=4,bits=4,block_size=16>(float[2,64] uint8[4,4,8] float[4,4])",
+            "MatMulNBits<K=32,N=4,bits=4,block_size=16>(float[3,32] uint8[4,2,8] float[8])",
+            "GatherBlockQuantized<block_size=16>(uint8[4,16] {0,3} float[4,2])",
+        )
+    ),
 ]
 
 
@@ -184,7 +204,8 @@ def test_every_strategy_gives_the_operators_own_result(case, tmp_path):
 
 
 def test_the_cases_cover_every_rule():
-    assert {re.match(r"\w+", case).group() for case in CASES} == RULES.keys()
+    in_decoders = {"com.microsoft.GroupQueryAttention"}  # test_session.py runs it with its cache.
+    assert {re.match(r"[\w.]+", case).group() for case in CASES} | in_decoders == RULES.keys()
 
 
 def found_for(case, tmp_path, mesh=MESHES[1]):

@@ -1,5 +1,7 @@
 """Every formulation against exhaustive search. SHARDPLAN_SEEDS=500 makes it a long campaign."""
 
+from dataclasses import replace
+
 import pytest
 from ortools.sat.python import cp_model
 
@@ -32,6 +34,20 @@ def test_solvers_agree_with_brute_force(method, objective, contiguous, staged):
         if best is not None:
             assert result.objective == pytest.approx(best, rel=1e-6), seed
             assert lower_bound(problem) <= best * (1 + 1e-12), seed
+
+
+@pytest.mark.parametrize("method", ["auto", "cpsat"])
+def test_a_limit_on_parts_agrees_with_brute_force(method):
+    num_binding = 0
+    for seed in range(12):
+        free = random_problem(seed, Objective.SERIAL, False)
+        problem = replace(free, max_parts=1 + seed % 3)
+        best = brute_force(problem)
+        result = solve(PLANNER, problem, method=method, workers=1)
+        assert result.status is (Status.INFEASIBLE if best is None else Status.OPTIMAL), seed
+        assert best is None or result.objective == pytest.approx(best, rel=1e-6), seed
+        num_binding += best != brute_force(free)
+    assert num_binding >= 2
 
 
 @every_kind

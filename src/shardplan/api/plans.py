@@ -115,7 +115,7 @@ def check(plan: AnyResult | StrPath) -> Evaluation:
 
 def export(plan: AnyResult | StrPath, format: str, path: StrPath) -> list[str]:
     """Writes a plan for another program, and returns what its user needs to know."""
-    result = _feasible(plan)
+    result = feasible(plan)
     exporters = kind_of(result.planner).exporters
     if format.lower() not in exporters:
         raise InputError(unknown_name(f"{result.planner} export format", format, exporters))
@@ -137,7 +137,7 @@ def run(
     random where left out.
     """
     writes = owns_output(backend)
-    result = _feasible(plan)
+    result = feasible(plan)
     if outputs is not None:
         check_output(outputs, [plan, inputs, result.source and result.source.path])
     options = RunOptions(backend, given_arrays(inputs), seed)
@@ -157,7 +157,8 @@ def with_plan(plan: AnyResult | StrPath) -> AnyResult:
     return result
 
 
-def _feasible(plan: AnyResult | StrPath) -> AnyResult:
+def feasible(plan: AnyResult | StrPath) -> AnyResult:
+    """A result whose plan breaks no rule."""
     result = with_plan(plan)
     evaluation = kind_of(result.planner).planner.evaluate(result.problem, result.plan)
     if evaluation.violations:

@@ -22,6 +22,8 @@ def shard(
     memory: int | str | None = None,
     headroom: float | str | None = None,
     dims: Mapping[str, int] | None = None,
+    context: int | None = None,
+    prompt: int | None = None,
     mesh: str | int | Sequence[int] | None = None,
     rules: Mapping[str, Rule] | None = None,
     profile: StrPath | Sequence[StrPath] | None = None,
@@ -37,6 +39,9 @@ def shard(
         Each device's capacity. It replaces a problem's own limit.
     cluster, headroom, dims
         For an ONNX model, as in `place`.
+    context, prompt
+        The most tokens in a decoder's KV cache, and in one run. The plan then serves any lengths up
+        to those, and its objective is the time of the last decode step.
     mesh
         The one mesh shape to use for a model, such as "2x4". By default all are searched.
     rules
@@ -45,13 +50,20 @@ def shard(
         ONNX Runtime's profile of the unsplit model at these `dims`, one for each kind of device.
     """
     if not isinstance(input, Mapping | ShardingProblem) and is_onnx(Path(input)):
+        from shardplan.formats.onnx.folder import model_at
         from shardplan.planners.model_sharding.call import shard_model
 
-        source = source_at(Path(input), dims)
+        path = model_at(Path(input))
+        if path.is_dir():
+            raise InputError("an encoder and its decoder are planned together by `place`")
+        source = source_at(path, dims)
         if cluster is None:
             raise InputError("a model needs a cluster, such as --cluster 4xh100")
         devices = load_cluster(cluster, memory=memory, headroom=headroom)
-        return shard_model(source, devices, mesh, rules or {}, as_paths(profile), **options)
+        profiles = as_paths(profile)
+        return shard_model(source, devices, mesh, rules or {}, profiles, context, prompt, **options)
+    if context is not None or prompt is not None:
+        raise InputError("a context and a prompt apply only to ONNX models")
     if cluster is not None or headroom is not None or dims or mesh is not None or rules or profile:
         raise InputError(
             "a cluster, headroom, dims, a mesh, rules and profiles apply only to ONNX models"

@@ -85,7 +85,11 @@ def is_onnx(path: Path) -> bool:
 
 
 def sha256(path: Path) -> str:
-    """The hash of a file's bytes, in hexadecimal."""
+    """The hash of a file's bytes, in hexadecimal. A folder's is that of its ONNX files."""
+    if path.is_dir():
+        return hashlib.sha256(
+            "".join(map(sha256, sorted(path.glob("*.onnx")))).encode()
+        ).hexdigest()
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

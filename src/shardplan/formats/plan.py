@@ -106,7 +106,7 @@ def encode_source(source: Source, plan_path: Path) -> dict[str, Any]:
 def find_source(entry: InputSchema, plan_path: Path) -> Source:
     """The input file that still has the recorded content, or else the likeliest place for it."""
     places = [plan_path.absolute().parent / entry.relative_path, Path(entry.path)]
-    present = [place for place in places if place.is_file()]
+    present = [place for place in places if place.exists()]
     intact = (place for place in present if sha256(place) == entry.sha256)
     path = next(intact, (present or places[1:])[0])
     return Source(path, entry.sha256, entry.dims, entry.settings)
@@ -114,7 +114,7 @@ def find_source(entry: InputSchema, plan_path: Path) -> Source:
 
 def verify_source(source: Source) -> None:
     """Raises `InputError` if a plan's input is missing or has changed."""
-    if not source.path.is_file():
+    if not source.path.exists():
         raise InputError(f"the plan's input {source.path} is missing")
     if sha256(source.path) != source.sha256:
         raise InputError(f"the plan's input {source.path} has changed since the plan was made")

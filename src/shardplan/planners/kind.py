@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from shardplan.formats.files import write_json
 from shardplan.formats.plan import PlanSchema
@@ -17,6 +17,9 @@ from shardplan.model.result import (
 from shardplan.planners.views import Views
 from shardplan.runtime.compare import RunOptions, RunReport
 from shardplan.solvers.core.driver import Planner
+
+if TYPE_CHECKING:
+    from shardplan.runtime.deployment import Deployment  # ONNX is slow to import.
 
 Exporter = Callable[[Result[ProblemT, PlanT], PlanT, Path], list[str]]
 
@@ -69,6 +72,8 @@ class Kind(Generic[ProblemT, PlanT]):
         By option of the planner's call, what raises `InputError` for a value that a suite mistypes.
     detail_tables
         A result's `details` for people.
+    deploy
+        For a `Session`: writes the parts of all ranks, or of one, into a folder.
     """
 
     planner: Planner[ProblemT, PlanT]
@@ -85,6 +90,7 @@ class Kind(Generic[ProblemT, PlanT]):
     option_parsers: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
     detail_tables: Callable[[Result[ProblemT, PlanT]], list[Table]] = lambda result: []
     prices: Prices[ProblemT, PlanT] | None = None
+    deploy: "Callable[[Result[ProblemT, PlanT], PlanT, Path, int | None], Deployment] | None" = None
 
 
 def json_exporter(encode: Callable[[ProblemT, PlanT], Any]) -> Exporter[ProblemT, PlanT]:

@@ -32,7 +32,7 @@ def make_inputs(
     for value, (name, shape) in zip(model.inputs, shapes.items(), strict=True):
         info = from_value(value)
         if name in given:
-            inputs[name] = _converted(name, given[name], info)
+            inputs[name] = converted(name, given[name], info)
         elif info.map_type:
             raise InputError(f"input {name!r} is a map; pass a dict for it to `shardplan.run`")
         else:
@@ -48,11 +48,12 @@ def switch_input(model: OnnxModel, taken: bool) -> dict[str, NDArray[Any]]:
     return {name: np.full([1] * len(value.shape or ()), taken)}
 
 
-def _converted(name: str, given: Any, info: Info) -> Any:
+def converted(name: str, given: Any, info: Info) -> Any:
+    """An input in the type that `info` describes. Raises `InputError` if it cannot be."""
     if info.map_type or (given is None and info.is_optional):
         return given
     if info.is_sequence:
-        return [_converted(name, item, Info(info.dtype)) for item in given]
+        return [converted(name, item, Info(info.dtype)) for item in given]
     array, dtype = np.asarray(given), (info.dtype or ir.DataType.FLOAT).numpy()
     if dtype.hasobject:
         if array.dtype.kind not in "OSU":

@@ -37,6 +37,7 @@ def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
     help="Default: the input's own; serial for ONNX, throughput for the benchmark.",
 )
 @click.option("--contiguous/--no-contiguous", default=None, help="Form a pipeline of devices.")
+@click.option("--max-parts", type=int, metavar="N", help="The most parts that an export may have.")
 @click.option("--stats", type=PATH, metavar="CSV", help="ONNX Runtime's memory statistics.")
 @click.option(
     "--profile", type=PATH, multiple=True, metavar="JSON", help="ONNX Runtime's, per shape set."
@@ -51,7 +52,7 @@ def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
 def command(input: Path, colocate: tuple[str, ...], **options: Any) -> None:
     """Decide which device runs each node of a model or graph.
 
-    INPUT is an ONNX model, a problem JSON or a placement-benchmark JSON.
+    INPUT is an ONNX model, an exporter's folder, a problem JSON or a placement-benchmark JSON.
     --memory also takes ONNX Runtime's "limit,file".
     """
     from shardplan.cli.display import run_planner

@@ -9,6 +9,10 @@ from shardplan.cli.options import PATH, pairs, planner_options
 @click.command("shard")
 @click.argument("input", type=PATH)
 @planner_options
+@click.option("--context", type=int, metavar="TOKENS", help="The most that a KV cache will hold.")
+@click.option(
+    "--prompt", type=int, metavar="TOKENS", help="The longest prompt. Default: up to 512."
+)
 @click.option("--mesh", metavar="N|NxM", help="The mesh shape for a model. Default: the best.")
 @click.option(
     "--rule",

@@ -13,6 +13,9 @@ from shardplan.model.errors import InputError
 _OF_THE_ENCODER = re.compile(r"encoder|cross")
 """Names an input that describes the source sequence, which does not grow as tokens are made."""
 
+_PROMPT = 512
+"""The default, where the context has room for it."""
+
 _COSINE_TABLE = {
     ("com.microsoft", "GroupQueryAttention"): slice(7, 8),
     ("com.microsoft", "RotaryEmbedding"): slice(2, 3),
@@ -84,12 +87,43 @@ class Decoder:
             raise InputError(f"{past} past and {new} new tokens do not make a total of {total}")
         return new, past
 
+    def prompt_length(self, dims: Mapping[str, int], context: int, prompt: int | None) -> int:
+        """The longest prompt to plan for: as given, as `dims` have it, or else the default."""
+        as_dim = self.size(Role.NEW, dims) if Role.NEW in self.roles.values() else 1
+        if prompt and as_dim not in (None, prompt):
+            raise InputError(f"--prompt is {prompt}, but the sequence length is {as_dim}")
+        usual = 1 if self.has_encoder else max(1, min(_PROMPT, context // 2))
+        return prompt or as_dim or usual
+
     def branch_dims(self, dims: Mapping[str, int], with_past: bool) -> dict[str, int]:
         """The run that `dims` describe or, for a merged decoder's other branch, one next to it."""
         new, past = self.lengths(dims)
         if not with_past:
             return self.step_dims(dims, new, 0)
         return self.step_dims(dims, new, past) if past else self.step_dims(dims, 1, new)
+
+
+def check_lengths(**lengths: int | None) -> None:
+    """Refuses a `context`, and lengths within it, that are no numbers of tokens."""
+    for name, tokens in lengths.items():
+        flag = f"--{name.replace('_', '-')}"
+        if tokens is not None and not (isinstance(tokens, int) and 0 < tokens <= 2**30):
+            raise InputError(f"{flag} must be a number of tokens up to 2^30, not {tokens!r}")
+        if tokens and not lengths["context"]:
+            raise InputError(f"{flag} needs --context")
+
+
+def require_decoder(decoder: Decoder | None, dims: Mapping[str, int]) -> Decoder:
+    """The decoder that --context plans for. Raises `InputError` if `dims` contradict that."""
+    if decoder is None:
+        raise InputError(
+            "--context needs a model with a KV cache that grows: past inputs with a symbolic "
+            "length, and their present outputs"
+        )
+    for name in dims:
+        if decoder.roles.get(name) in (Role.PAST, Role.TOTAL):
+            raise InputError(f"dim {name!r} follows from --context; give only one of them")
+    return decoder
 
 
 def has_past(decoder: Decoder | None, dims: Mapping[str, int]) -> bool:

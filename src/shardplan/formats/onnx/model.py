@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from shardplan.formats.files import reading
 from shardplan.formats.onnx.external import link_external_data
+from shardplan.formats.onnx.folder import DECODER, ENCODER, join_encoder
 from shardplan.formats.onnx.functions import inline_functions
 from shardplan.formats.onnx.merged import branch_suffix, find_switch, take_branch
 from shardplan.formats.onnx.nodes import is_random, needs, positions, subgraphs, unique_names
@@ -29,7 +30,7 @@ logging.getLogger("onnx_ir.serde").addHandler(logging.NullHandler())
 
 
 class OnnxModel:
-    """A model opened without reading its external data.
+    """A model, or an encoder and decoder's folder, opened without reading external data.
 
     Parameters
     ----------
@@ -43,6 +44,8 @@ class OnnxModel:
         For one branch of a merged decoder, the value of the input that selects it.
     originals
         For such a branch, the node of the whole model that each node stands for.
+    source_length
+        For a folder, the dim of the encoder's length, and its size if that is fixed.
     """
 
     def __init__(self, path: Path, planned: Collection[str] = ()) -> None:
@@ -51,10 +54,17 @@ class OnnxModel:
         self.when: dict[str, bool] = {}
         self.originals: dict[ir.Node, ir.Node] = {}
         with reading(path):
-            self.ir = load_model(path)
-            self._external = link_external_data(self.ir, path)
+            self._external: list[ir.ExternalTensor] = []
+            self._files = [path / DECODER, path / ENCODER] if path.is_dir() else [path]
+            self.ir, *encoders = map(self._load, self._files)
+            self.source_length = join_encoder(encoders[0], self.ir) if encoders else {}
             inline_functions(self.ir, self.planned)
             self._check()
+
+    def _load(self, file: Path) -> ir.Model:
+        model = load_model(file)
+        self._external += link_external_data(model, file)
+        return model
 
     @cached_property
     def switch(self) -> str | None:
@@ -77,6 +87,8 @@ class OnnxModel:
         branch.planned = self.planned
         branch.when = {switch: taken}
         branch._external = self._external
+        branch._files = self._files
+        branch.source_length = self.source_length
         branch.ir = self.ir.clone()
         branch.originals = dict(zip(branch.graph.all_nodes(), self.graph.all_nodes(), strict=True))
         take_branch(branch.graph, taken)
@@ -97,6 +109,10 @@ class OnnxModel:
     def inputs(self) -> list[ir.Value]:
         """The inputs that a caller must feed. Old models list their initializers here too."""
         return [value for value in self.graph.inputs if not value.is_initializer()]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [str(value.name) for value in self.graph.outputs]
 
     @cached_property
     def names(self) -> dict[ir.Node, str]:
@@ -188,8 +204,8 @@ class OnnxModel:
 
     @property
     def files(self) -> list[Path]:
-        """The model's file, then its external data files."""
-        return [self.path, *sorted({Path(tensor.path) for tensor in self._external})]
+        """The model's files, then its external data files."""
+        return [*self._files, *sorted({Path(tensor.path) for tensor in self._external})]
 
     def require_weights(self) -> None:
         """Raises unless the external data is there, and long enough."""

@@ -21,45 +21,52 @@ _NUMPY_LACKS = {
 }
 """bfloat16, float8, int4 and the like, by ONNX Runtime's name. They cross to it as raw bytes."""
 
+Provider = tuple[str, Mapping[str, str]]
+"""An execution provider's name and options."""
+
+CPU_PROVIDER: Provider = ("CPUExecutionProvider", {})
+
 
 class OrtSession:
-    """A model on the CPU, unoptimised by default: fusions differ between a model and its parts."""
+    """A model, unoptimised by default: fusions differ between a model and its parts."""
 
     def __init__(
         self,
         model: Path | bytes,
         options: ort.SessionOptions | None = None,
         optimise: bool = False,
+        provider: Provider = CPU_PROVIDER,
     ) -> None:
         self._name = model.name if isinstance(model, Path) else "a part of the model"
         options = options or ort.SessionOptions()
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Threads that spin between runs would take the cores from the next part.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         with self._explaining("load"):
             self.native = ort.InferenceSession(
-                model, options, ["CPUExecutionProvider"], enable_fallback=False
+                model, options, [(provider[0], dict(provider[1]))], enable_fallback=False
             )
+        self._inputs = [(v.name, v.type in _NUMPY_LACKS) for v in self.native.get_inputs()]
+        self._outputs = [(v.name, v.type in _NUMPY_LACKS) for v in self.native.get_outputs()]
 
     def run(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Feeds the model the tensors that it takes, and returns its outputs by name."""
-        outputs = self.native.get_outputs()
-        plain = [output.name for output in outputs if output.type not in _NUMPY_LACKS]
-        raw = [output.name for output in outputs if output.type in _NUMPY_LACKS]
+        plain = [name for name, is_raw in self._outputs if not is_raw]
+        raw = [name for name, is_raw in self._outputs if is_raw]
         feeds = {}
         results: dict[str, Any] = {}
         with self._explaining("run"):
-            for value in self.native.get_inputs():
-                tensor = tensors[value.name]
-                feeds[value.name] = _to_ort(tensor) if value.type in _NUMPY_LACKS else tensor
+            for name, is_raw in self._inputs:
+                feeds[name] = _to_ort(tensors[name]) if is_raw else tensors[name]
             if plain:
                 results |= zip(plain, self.native.run(plain, feeds), strict=True)
             if raw:
                 values = {name: _to_ort(tensor) for name, tensor in feeds.items()}
                 made = self.native.run_with_ort_values(raw, values)
                 results |= zip(raw, map(_from_ort, made), strict=True)
-        return {output.name: results[output.name] for output in outputs}
+        return {name: results[name] for name, _ in self._outputs}
 
     @contextmanager
     def _explaining(self, action: str) -> Iterator[None]:
@@ -93,7 +100,8 @@ def require_loadable(written: list[Path], original: Path) -> list[str]:
             OrtSession(file, optimise=True)
     except InputError as fault:
         try:
-            OrtSession(original, optimise=True)
+            for file in original.glob("*.onnx") if original.is_dir() else [original]:
+                OrtSession(file, optimise=True)
         except InputError as error:
             return [f"the export could not be checked, since {error}"]
         raise fault

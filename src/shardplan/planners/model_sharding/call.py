@@ -44,6 +44,8 @@ def shard_model(
     mesh: MeshLike | None,
     rules: Mapping[str, Rule],
     profiles: Sequence[Path],
+    context: int | None = None,
+    prompt: int | None = None,
     **options: Unpack[SolveOptions],
 ) -> ModelShardingResult:
     """Shards an ONNX model. `shard` describes the arguments."""
@@ -51,9 +53,9 @@ def shard_model(
     meshes = (
         all_meshes(len(devices)) if mesh is None else (mesh_of(mesh_sizes(mesh), len(devices)),)
     )
-    source, model = read_for_sharding(source, kept=rules)
+    source, model = read_for_sharding(source, rules, context, prompt)
     measured, profile_notes = profiled_times(model, source.dims, devices, profiles)
-    graph = sharded_graph(model, source.dims)
+    graph = sharded_graph(model, source.dims, context=context)
     present = {rule_name(operator) for operator in graph.operators}
     flow = Dataflow(graph, {spelled_as(name, present): rules[name] for name in rules}, measured)
     result = solve(PLANNER, ModelShardingProblem(flow, devices, meshes), **options)

@@ -16,6 +16,8 @@ from shardplan.planners.model_sharding.weights import listed_array
 Local = Compute | Cut | Rearrange
 """An instruction that needs no other device."""
 
+_TO_THE_END = 2**63 - 1
+
 
 class Fragments:
     """Builds models from the operators of one model."""
@@ -66,9 +68,10 @@ class Fragments:
     def _declared(self, value: Value) -> ir.Value:
         if not value.divisible and value.name in self._infos:
             info = self._infos[value.name]
-            is_fixed = info.is_exact and not info.is_sequence
+            is_fixed = info.is_exact and not info.is_sequence and not value.varying
             return info.declare(ir.Value(name=value.name), info.shape if is_fixed else None)
-        return ir.val(value.name, ir.DataType.from_numpy(np.dtype(value.dtype)), value.shape)
+        shape = ir.Shape(None if value.varies(d) else size for d, size in enumerate(value.shape))
+        return ir.val(value.name, ir.DataType.from_numpy(np.dtype(value.dtype)), shape)
 
     def _node(
         self, operator: Operator, operands: list[ir.Value | None], results: list[ir.Value]
@@ -95,6 +98,7 @@ def as_compute(instruction: Local, opset: int) -> Compute:
     source, result = instruction.source, instruction.result
     if isinstance(instruction, Cut):
         starts, ends = zip(*instruction.box, strict=True)
+        ends = tuple(_TO_THE_END if source.varies(dim) else end for dim, end in enumerate(ends))
         op_type, lists, as_inputs = "Slice", {"starts": starts, "ends": ends}, opset >= 10
     elif instruction.order:
         op_type, lists, as_inputs = "Transpose", {"perm": instruction.order}, False

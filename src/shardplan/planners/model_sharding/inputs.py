@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shardplan.formats.onnx.decoder import find_decoder, has_past
+from shardplan.formats.onnx.decoder import check_lengths, find_decoder, has_past, require_decoder
 from shardplan.formats.onnx.dims import check_dims, size_of, symbolic_dims
 from shardplan.formats.onnx.graph import shape_difference, to_graph
 from shardplan.formats.onnx.measurements import match_times
@@ -13,6 +13,7 @@ from shardplan.formats.onnx.profile import read_profile
 from shardplan.formats.onnx.shapes.inference import Shapes
 from shardplan.model.errors import InputError
 from shardplan.model.hardware.cluster import Cluster
+from shardplan.model.model_sharding.lengths import for_any_length, probes
 from shardplan.model.operators.graph import Graph
 from shardplan.model.operators.timing import MeasuredTimes
 from shardplan.model.operators.weight_copies import with_weight_copies
@@ -22,14 +23,18 @@ _WITH_PAST = "with_past"
 """The setting that says which branch of a merged decoder is sharded."""
 
 
-def read_for_sharding(source: Source, kept: Collection[str]) -> tuple[Source, OnnxModel]:
+def read_for_sharding(
+    source: Source, kept: Collection[str], context: int | None = None, prompt: int | None = None
+) -> tuple[Source, OnnxModel]:
     """The model or branch to shard, and the source with all that is needed to read it again.
 
-    A sharded plan serves one set of shapes, so of a merged decoder it serves the branch that the
-    past's length calls for.
+    Without a context, a sharded plan serves one set of shapes, so of a merged decoder it serves
+    the branch that the past's length calls for.
     """
     model = OnnxModel(source.path, kept)
     check_dims(model, source.dims)
+    if context is not None or prompt is not None:
+        return _for_generation(source, model, context, prompt), model
     is_open = any(size_of(dim, source.dims) is None for dim in symbolic_dims(model))
     decoder = find_decoder(model) if is_open or model.switch else None
     if decoder:
@@ -39,13 +44,45 @@ def read_for_sharding(source: Source, kept: Collection[str]) -> tuple[Source, On
     return source, _branch(model, source)
 
 
+def _for_generation(
+    source: Source, model: OnnxModel, context: int | None, prompt: int | None
+) -> Source:
+    check_lengths(context=context, prompt=prompt)
+    assert context is not None
+    if model.switch:
+        raise InputError("a merged decoder is sharded for one shape; `place` plans its generation")
+    decoder = require_decoder(find_decoder(model), source.dims)
+    prompt = decoder.prompt_length(source.dims, context, prompt)
+    if prompt >= context:
+        raise InputError(f"a prompt of {prompt} and a new token exceed the context of {context}")
+    dims = decoder.step_dims(source.dims, prompt, context - prompt)
+    return replace(source, dims=dims, settings={"context": context})
+
+
 def open_sharded(source: Source, operators: Collection[str]) -> OnnxModel:
     """The model or branch behind a plan, read so that it has the plan's operators."""
     return _branch(OnnxModel(source.path, operators), source)
 
 
-def sharded_graph(model: OnnxModel, dims: Mapping[str, int], copies_views: bool = True) -> Graph:
-    """The graph to shard. What a stored plan computes in its runs is not taken as known."""
+def sharded_graph(
+    model: OnnxModel, dims: Mapping[str, int], copies_views: bool = True, context: int | None = None
+) -> Graph:
+    """The graph to shard: at these dims or, given a context, for any length up to it."""
+    decoder = find_decoder(model) if context else None
+    if context and decoder:
+        prompt, _ = decoder.lengths(dims)
+        graphs = {
+            lengths: _graph_at(model, decoder.step_dims(dims, *lengths))
+            for lengths in dict.fromkeys(probes(prompt, context))
+        }
+        graph = for_any_length(graphs, prompt, context)
+    else:
+        graph = _graph_at(model, dims)
+    return with_weight_copies(graph) if copies_views else graph
+
+
+def _graph_at(model: OnnxModel, dims: Mapping[str, int]) -> Graph:
+    """What a stored plan computes in its runs is not taken as known."""
     graph = to_graph(Shapes(model, dims))
     values = dict(graph.values)
     for operator in graph.operators:
@@ -54,8 +91,7 @@ def sharded_graph(model: OnnxModel, dims: Mapping[str, int], copies_views: bool 
         is_inner = not set(operator.writes) & set(graph.outputs)
         if operator.name in model.planned and is_known and is_inner:
             values |= {value.name: replace(value, integers=None) for value in written}
-    graph = replace(graph, values=values)
-    return with_weight_copies(graph) if copies_views else graph
+    return replace(graph, values=values)
 
 
 def profiled_times(

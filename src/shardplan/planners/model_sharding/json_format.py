@@ -73,7 +73,7 @@ def decode_problem(document: Any, source: Source, plan: Any) -> ModelShardingPro
     cluster = build_cluster(schema.cluster)
     operators = () if plan is None else validate(PlanSchema, plan).operators
     model = open_sharded(source, [*operators, *schema.rules])
-    graph = sharded_graph(model, source.dims, schema.copies_views)
+    graph = sharded_graph(model, source.dims, schema.copies_views, source.settings.get("context"))
     rules = {name: recorded(equations) for name, equations in schema.rules.items()}
     flow = Dataflow(graph, rules, schema.measured)
     meshes = tuple(mesh_of(sizes, len(cluster)) for sizes in schema.meshes)

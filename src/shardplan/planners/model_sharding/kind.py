@@ -1,5 +1,6 @@
 """What can be done with the plan of a sharded model: store, show, export and run it."""
 
+from functools import partial
 from pathlib import Path
 
 from shardplan.formats.onnx.model import MANIFEST, OnnxModel, model_file
@@ -16,6 +17,7 @@ from shardplan.planners.kind import Kind, Prices
 from shardplan.planners.model_sharding import json_format
 from shardplan.planners.model_sharding import prices as model_prices
 from shardplan.planners.model_sharding.call import ModelShardingResult, mesh_sizes
+from shardplan.planners.model_sharding.deploy import deploy_sharded
 from shardplan.planners.model_sharding.inputs import open_sharded
 from shardplan.planners.model_sharding.rank_parts import write_rank_parts
 from shardplan.planners.model_sharding.run import run_sharded
@@ -23,6 +25,8 @@ from shardplan.planners.model_sharding.sharding_specs import write_sharding_spec
 from shardplan.planners.model_sharding.tables import model_tables
 from shardplan.planners.model_sharding.views import VIEWS
 from shardplan.runtime.compare import RunOptions, RunReport
+from shardplan.runtime.deployment import Deployment
+from shardplan.runtime.trial import try_deployment
 from shardplan.solvers.model_sharding.planner import PLANNER
 
 
@@ -45,7 +49,9 @@ def _open(result: ModelShardingResult) -> OnnxModel:
 
 def _export_parts(result: ModelShardingResult, plan: ModelShardingPlan, folder: Path) -> list[str]:
     dims = _model(result.source).dims
-    manifest, notes = write_rank_parts(_open(result), dims, result.problem, plan, folder)
+    manifest, notes = write_rank_parts(
+        _open(result), dims, result.problem, plan, folder, check=True
+    )
     contents = f"{len(manifest['parts'])} parts and {len(manifest['collectives'])} collectives"
     return [f"{folder / MANIFEST} lists {contents} in run order", *notes]
 
@@ -59,7 +65,23 @@ def _export_annotated(
 
 
 def _run(result: ModelShardingResult, plan: ModelShardingPlan, options: RunOptions) -> RunReport:
-    return run_sharded(_open(result), _model(result.source).dims, result.problem, plan, options)
+    source = _model(result.source)
+    if source.settings.get("context"):
+        return try_deployment(
+            partial(_deploy, result, plan), source, result.problem.cluster, options
+        )
+    return run_sharded(_open(result), source.dims, result.problem, plan, options)
+
+
+def _deploy(
+    result: ModelShardingResult, plan: ModelShardingPlan, folder: Path, only: int | None
+) -> Deployment:
+    return deploy_sharded(_open(result), _model(result.source), result.problem, plan, folder, only)
+
+
+def _describe(problem: ModelShardingProblem) -> tuple[str, str]:
+    generates = any(value.varying for value in problem.flow.graph.values.values())
+    return "predicted time per token" if generates else "predicted time", "s"
 
 
 def _replicated_model(problem: ModelShardingProblem) -> int:
@@ -74,10 +96,11 @@ KIND = Kind(
     decode_problem=_decode_problem,
     encode_plan=json_format.encode_plan,
     decode_plan=json_format.decode_plan,
-    describe=lambda problem: ("predicted time", "s"),
+    describe=_describe,
     tables=model_tables,
     exporters={"onnx": _export_parts, "annotated": _export_annotated},
     run=_run,
+    deploy=_deploy,
     prices=Prices(
         model_prices.encode_prices, model_prices.with_prices, model_prices.version_1_prices
     ),

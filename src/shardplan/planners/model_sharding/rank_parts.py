@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardplan.formats.files import dump_json, staged
+from shardplan.formats.onnx.lean import lean_settings
 from shardplan.formats.onnx.model import MANIFEST, OnnxModel
-from shardplan.formats.onnx.protobuf import save_model
 from shardplan.formats.onnx.session import require_loadable
 from shardplan.formats.onnx.shapes.inference import Shapes
+from shardplan.formats.onnx.weight_file import WeightFile
 from shardplan.formats.schema import without_empty
 from shardplan.model.layouts.layout import Layout
 from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
@@ -40,24 +41,25 @@ def write_rank_parts(
     problem: ModelShardingProblem,
     plan: ModelShardingPlan,
     folder: Path,
+    only: int | None = None,
+    check: bool = False,
 ) -> tuple[dict[str, Any], list[str]]:
-    """Writes the parts and their manifest into `folder`, once ONNX Runtime has loaded the parts.
+    """Writes the manifest and the parts, of all ranks or `only` one.
 
-    Returns the manifest, and notes for the user.
+    With `check`, nothing is written unless ONNX Runtime loads the parts. Returns the manifest, and
+    notes for the user.
     """
     weights, fragments = Weights(model, problem.flow), Fragments(Shapes(model, dims))
     programs = [Program(problem, plan, rank) for rank in plan.mesh.devices]
     parts: list[dict[str, Any]] = []
     with staged(folder, protect=model.files) as scratch:
         for rank, program in enumerate(programs):
+            weight_file = WeightFile(scratch / f"rank{rank:03}.data")
             for stage, work, inputs, outputs, stored in _parts(program, problem.flow.graph.opset):
                 name = f"rank{rank:03}-stage{stage:03}.onnx"
-                tiles = {
-                    share.tile.name: weights.tile(share)
-                    for share in stored
-                    if share.whole in weights
-                }
-                save_model(fragments.build(work, inputs, outputs, tiles), scratch / name)
+                if only in (None, rank):
+                    tiles = {s.tile.name: weights.tile(s) for s in stored if s.whole in weights}
+                    weight_file.save(fragments.build(work, inputs, outputs, tiles), name)
                 parts.append(
                     {
                         "file": name,
@@ -69,7 +71,10 @@ def write_rank_parts(
                         "outputs": [value.name for value in outputs],
                     }
                 )
-        notes = require_loadable(sorted(scratch.glob("*.onnx")), model.path)
+        notes = require_loadable(sorted(scratch.glob("*.onnx")), model.path) if check else []
+        graph = problem.flow.graph
+        read = {share.whole.name for share in programs[0].inputs}
+        formulas = {name: f._asdict() for name, f in graph.formulas.items() if name in read}
         manifest = {
             "format": "shardplan-shards",
             "version": 1,
@@ -83,9 +88,23 @@ def write_rank_parts(
                 for number, stage in enumerate(_stages(programs[0]))
                 if stage.exchange
             ],
+            **without_empty(formulas=formulas),
+            **lean_settings(model),
         }
         dump_json(scratch / MANIFEST, manifest)
     return manifest, notes
+
+
+def exchanges(program: Program) -> list[Communication | None]:
+    """For each stage, the collective that ends it. The last has none."""
+    return [stage.exchange for stage in _stages(program)]
+
+
+def _is_fixed_cut(exchange: Communication) -> bool:
+    """Whether a step is a slice that takes the same box at every length."""
+    layouts = exchange.before, exchange.step.layout
+    cuts_length = any(layout.counts[d] > 1 for layout in layouts for d, _ in exchange.whole.varying)
+    return exchange.step.kind is StepKind.SLICE and not cuts_length
 
 
 def _stages(program: Program) -> Iterator[_Stage]:
@@ -93,7 +112,7 @@ def _stages(program: Program) -> Iterator[_Stage]:
     for instruction in program.instructions:
         if not isinstance(instruction, Communication | Free):
             work.append(instruction)
-        elif isinstance(instruction, Communication) and instruction.step.kind is StepKind.SLICE:
+        elif isinstance(instruction, Communication) and _is_fixed_cut(instruction):
             work.append(instruction.as_cut(program.device))
         elif isinstance(instruction, Communication):
             yield _Stage(work, instruction)
@@ -141,6 +160,7 @@ def _boundary(shares: Sequence[Sequence[Share]]) -> dict[str, Any]:
             "tensor": by_rank[0].tile.name,
             "shape": by_rank[0].whole.shape,
             "boxes": [share.box for share in by_rank],
+            **without_empty(varying=[dim for dim, _ in by_rank[0].whole.varying]),
         }
         for by_rank in zip(*shares, strict=True)
     }
@@ -160,4 +180,5 @@ def _collective(stage: int, exchange: Communication) -> dict[str, Any]:
         "algorithm": exchange.step.algorithm,
         "from": boxes(exchange.before),
         "to": boxes(exchange.step.layout),
+        **without_empty(varying=[dim for dim, _ in exchange.whole.varying]),
     }

@@ -1,4 +1,4 @@
-"""Runs a sharded model, with one rank for each device."""
+"""Runs a sharded model one operator at a time, which counts its memory exactly as plans do."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -27,9 +27,9 @@ from shardplan.model.model_sharding.program import (
     Rearrange,
 )
 from shardplan.model.operators.graph import RANDOM_OPERATORS
+from shardplan.planners.model_sharding.deploy import run_exchange
 from shardplan.planners.model_sharding.fragments import Fragments
 from shardplan.planners.model_sharding.weights import Weights
-from shardplan.planners.reshard.executor import run_steps
 from shardplan.runtime.backends import open_backend, own_rank
 from shardplan.runtime.communicator import Communicator
 from shardplan.runtime.compare import RunOptions, RunReport, compare, nan_details
@@ -141,24 +141,12 @@ def _work(world: Communicator, job: _Job) -> list[Any]:
             case Cut(source, result) | Rearrange(source, result):
                 tiles[result.name] = instruction.apply(tiles[source.name])
             case Communication():
-                tiles[instruction.result.name] = _exchange(world, instruction, tiles)
+                shape = instruction.whole.shape
+                tiles[instruction.result.name] = run_exchange(world, instruction, tiles, shape)
             case Free(names):
                 for name in names:
                     del tiles[name]
     return [tiles[name] for name in job.outputs]
-
-
-def _exchange(world: Communicator, exchange: Communication, tiles: dict[str, Any]) -> Any:
-    source, result, whole, before, step, bias, consumes = exchange
-    if bias is None:
-        take = tiles.pop if consumes else tiles.__getitem__
-        return run_steps(world, take(source.name), whole.shape, before, (step,))
-    addend = tiles[bias.name]
-    if addend.size < result.num_elements:
-        addend = np.broadcast_to(addend, result.shape).copy()
-    return world.split(step.groups).all_reduce(
-        tiles[source.name], bias=addend.reshape(result.shape), algorithm=step.algorithm
-    )
 
 
 def _held(world: Communicator, tensors: dict[str, Any]) -> dict[str, Any]:

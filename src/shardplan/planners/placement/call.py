@@ -42,6 +42,7 @@ def place(
     shared_cache: bool = False,
     objective: str | None = None,
     contiguous: bool | None = None,
+    max_parts: int | None = None,
     stats: StrPath | None = None,
     profile: StrPath | Sequence[StrPath] | None = None,
     pins: Mapping[str, str] | None = None,
@@ -54,7 +55,8 @@ def place(
     Parameters
     ----------
     input
-        An ONNX model, a problem or benchmark JSON or its content, a networkx graph or a problem.
+        An ONNX model or an exporter's folder, a problem or benchmark JSON or its content, a
+        networkx graph or a problem.
     cluster
         Presets such as "t4+cpu", a TOML file or a `Cluster`. It replaces the input's own.
     memory
@@ -74,6 +76,8 @@ def place(
         "serial", "throughput" or "latency". The default is the input's own, or "serial".
     contiguous
         Whether the devices must form a pipeline.
+    max_parts
+        The most parts, which are runs of nodes on one device, that the plan may have.
     stats, profile
         ONNX Runtime's memory statistics and profile, which `profile` records. Each of several
         profiles times the shape set that it was recorded at.
@@ -84,6 +88,10 @@ def place(
         start "start", and `method="start"` only scores it.
     """
     path = None if isinstance(input, Mapping | PlacementProblem | nx.Graph) else Path(input)
+    if path and path.is_dir():
+        from shardplan.formats.onnx.folder import model_at  # ONNX is slow to import.
+
+        path = model_at(path)
     source = source_at(path) if path else None
     if isinstance(memory, str) and "," in memory:
         memory, budget_stats = parse_budget(memory, path or Path())
@@ -120,6 +128,7 @@ def place(
         ),
         objective=goal or problem.objective,
         contiguous=problem.contiguous if contiguous is None else contiguous,
+        max_parts=problem.max_parts if max_parts is None else max_parts,
     )
     if start is not None:
         given = read_start(problem, start)

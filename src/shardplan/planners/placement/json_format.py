@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import networkx as nx
 import numpy as np
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from shardplan.formats.cluster import ClusterSchema, build_cluster, encode_cluster
 from shardplan.formats.quantities import Bytes
@@ -76,6 +76,7 @@ class ProblemSchema(Schema):
     cluster: ClusterSchema | None = None
     objective: Annotated[Objective, _lower] = Objective.SERIAL
     contiguous: bool = False
+    max_parts: PositiveInt | None = None
     transfers: Annotated[Transfers, _lower] = Transfers.DIRECT
     memory_model: Annotated[Memory, _lower] = Memory.LIVE
     tasks: Annotated[Tasks, _lower] = Tasks.NODE
@@ -119,6 +120,7 @@ def decode_problem(document: Any, cluster: Cluster | None = None) -> PlacementPr
         schema.tasks,
         None if schema.io_device is None else cluster.index(schema.io_device),
         schema.unit,
+        schema.max_parts,
     )
 
 
@@ -133,6 +135,7 @@ def encode_problem(problem: PlacementProblem) -> dict[str, Any]:
         "cluster": encode_cluster(problem.cluster),
         "objective": problem.objective.value,
         "contiguous": problem.contiguous,
+        **without_empty(max_parts=problem.max_parts),
         "transfers": problem.transfers.value,
         "memory_model": problem.memory.value,
         "tasks": problem.tasks.value,

@@ -52,6 +52,7 @@ KIND = Kind(
         "problem": json_exporter(lambda problem, _: json_format.encode_problem(problem)),
     },
     run=_for_models("run_model"),
+    deploy=_for_models("deploy_model"),
     detail_tables=generation_tables,
     views=VIEWS,
     full_memory=_whole_graph,

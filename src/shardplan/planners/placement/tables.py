@@ -8,6 +8,7 @@ from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.placement.timing import device_loads, workload_cost
 from shardplan.model.units import format_bytes, format_cost, format_seconds
 from shardplan.planners.kind import Table
+from shardplan.planners.placement.explain import explaining_tables
 from shardplan.planners.placement.inputs import PlacementResult
 
 
@@ -30,7 +31,7 @@ def placement_tables(problem: PlacementProblem, placement: Placement) -> list[Ta
             )
         )
     columns = ("device", "nodes", "memory", "capacity", "used", "predicted load")
-    tables = [Table("Devices", columns, rows)]
+    tables = [Table("Devices", columns, rows), *explaining_tables(problem, placement)]
     return tables + ([_workload_table(problem, placement)] if len(problem.workloads) > 1 else [])
 
 

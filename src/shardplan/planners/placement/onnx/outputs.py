@@ -14,9 +14,11 @@ from shardplan.model.result import Source
 from shardplan.planners.placement.inputs import PlacementResult
 from shardplan.planners.placement.onnx.annotate import CACHE_SUFFIX, write_annotated
 from shardplan.planners.placement.onnx.parts import write_parts
-from shardplan.planners.placement.onnx.run import run_placement
+from shardplan.planners.placement.onnx.placed import open_placed
+from shardplan.planners.placement.onnx.run import deploy_placement, run_placement
 from shardplan.runtime import profiling
 from shardplan.runtime.compare import RunOptions, RunReport
+from shardplan.runtime.deployment import Deployment
 from shardplan.runtime.inputs import make_inputs, switch_input
 
 
@@ -51,7 +53,9 @@ def profile(
 
 
 def export_parts(result: PlacementResult, placement: Placement, folder: Path) -> list[str]:
-    manifest, notes = write_parts(_model_of(result), result.problem, placement, folder, check=True)
+    source, problem = _model_of(result), result.problem
+    model = open_placed(source, problem)
+    manifest, notes = write_parts(model, source, problem, placement, folder, check=True)
     also = ", and the device of each cache tensor" if "cache" in manifest else ""
     return [f"{folder / MANIFEST} lists {len(manifest['parts'])} parts in run order{also}", *notes]
 
@@ -73,6 +77,12 @@ def export_annotated(result: PlacementResult, placement: Placement, path: Path) 
 
 def run_model(result: PlacementResult, placement: Placement, options: RunOptions) -> RunReport:
     return run_placement(_model_of(result), result.problem, placement, options)
+
+
+def deploy_model(
+    result: PlacementResult, placement: Placement, folder: Path, only: int | None
+) -> Deployment:
+    return deploy_placement(_model_of(result), result.problem, placement, folder, only)
 
 
 def _model_of(result: PlacementResult) -> Source:

@@ -8,19 +8,21 @@ import onnx_ir as ir
 
 from shardplan.formats.files import dump_json, staged
 from shardplan.formats.onnx.decoder import find_decoder
+from shardplan.formats.onnx.lean import lean_settings
 from shardplan.formats.onnx.model import MANIFEST, OnnxModel
 from shardplan.formats.onnx.nodes import needs
-from shardplan.formats.onnx.protobuf import MAP_TYPE, save_model
+from shardplan.formats.onnx.protobuf import MAP_TYPE
 from shardplan.formats.onnx.session import require_loadable
 from shardplan.formats.onnx.shapes.constant_dims import constant_dims, declare_scan_outputs
 from shardplan.formats.onnx.shapes.inference import Shapes
+from shardplan.formats.onnx.weight_file import WeightFile
 from shardplan.formats.schema import without_empty
 from shardplan.model.errors import InputError
 from shardplan.model.placement.problem import Placement, PlacementProblem
 from shardplan.model.placement.segments import segments
 from shardplan.model.result import Source
 from shardplan.planners.placement.onnx.bindings import cache_bindings
-from shardplan.planners.placement.onnx.placed import open_placed, placed_nodes
+from shardplan.planners.placement.onnx.placed import placed_nodes
 
 
 class _Part(NamedTuple):
@@ -34,6 +36,7 @@ class _Part(NamedTuple):
 
 
 def write_parts(
+    model: OnnxModel,
     source: Source,
     problem: PlacementProblem,
     placement: Placement,
@@ -46,14 +49,14 @@ def write_parts(
     With `check`, nothing is written unless ONNX Runtime loads the parts. Returns the manifest, and
     notes for the user.
     """
-    model = open_placed(source, problem)
     cache = cache_bindings(model, source, problem, placement)
     entries: list[dict[str, Any]] = []
     with staged(folder, protect=model.files) as scratch:
+        weights = [WeightFile(scratch / f"device{d:03}.data") for d in range(problem.num_devices)]
         for part in _parts(model, source.dims, problem, placement):
             name = f"part{len(entries):03}.onnx"
             if only in (None, part.device):
-                save_model(_extract(part), scratch / name)
+                weights[part.device].save(_extract(part), name)
             entries.append(
                 {
                     "file": name,
@@ -72,6 +75,7 @@ def write_parts(
             "outputs": [value.name for value in model.graph.outputs],
             "parts": entries,
             **without_empty(cache=cache),
+            **lean_settings(model),
         }
         dump_json(scratch / MANIFEST, manifest)
     return manifest, notes

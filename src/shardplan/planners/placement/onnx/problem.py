@@ -49,7 +49,7 @@ class OnnxProblem:
     ) -> None:
         self._model = OnnxModel(path, pinned)
         self._cluster = cluster
-        self._options = options
+        self._options = options = _with_source_length(options, self._model)
         self._decoder = find_decoder(self._model)
         self._sets = shape_sets(options, self._model, self._decoder)
         self._notes = container_notes(self._model)
@@ -66,13 +66,15 @@ class OnnxProblem:
         options = self._options
         details, fallback_notes = self._fallbacks(result)
         notes = [*self._notes, *fallback_notes]
-        settings = {}
+        settings: dict[str, Any] = {}
         if decoder := self._decoder:
             notes += self._context_notes(decoder)
         if decoder and options.context:
             settings = {"context": options.context, "shared_cache": options.shared_cache}
             longer = self._one_token_longer(decoder, options.context)
             details |= generation_details(result, longer, decoder, self._sets[0], options.context)
+        if len(self._sets) > 1 and options.shapes:
+            settings["shapes"] = [dict(shapes.dims) for shapes in self._sets[1:]]
         source = replace(source, dims=dict(self._sets[0].dims), settings=settings)
         return replace(result, source=source, details=details, notes=(*notes, *result.notes))
 
@@ -153,12 +155,24 @@ class OnnxProblem:
 
     def _context_notes(self, decoder: Decoder) -> list[str]:
         tokens = max(sum(decoder.lengths(shapes.dims)) for shapes in self._sets)
-        notes = []
+        notes = [
+            f"the source may have {self._options.dims[dim]:,} tokens; --dim {dim}=N changes that"
+            for dim, size in self._model.source_length.items()
+            if size is None and dim in self._options.dims
+        ]
         if not self._options.context:
             notes.append(f"the cache is sized for {tokens:,} tokens; --context plans generation")
         if decoder.max_context and tokens > decoder.max_context:
             notes.append(f"the model's rotary tables end at {decoder.max_context:,} tokens")
         return notes
+
+
+def _with_source_length(options: ShapeOptions, model: OnnxModel) -> ShapeOptions:
+    """Unless the encoder or the user fixes it, a folder's source is as long as the context."""
+    if model.path.is_dir() and not options.context:
+        raise InputError("an encoder and its decoder are planned for generation; add --context N")
+    lengths = {dim: size or options.context or 0 for dim, size in model.source_length.items()}
+    return replace(options, dims={**lengths, **options.dims})
 
 
 def _appending_in_place(graph: Graph) -> Graph:

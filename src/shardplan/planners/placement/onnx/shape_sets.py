@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardplan.formats.onnx.decoder import Decoder, Role, has_past
+from shardplan.formats.onnx.decoder import Decoder, check_lengths, has_past, require_decoder
 from shardplan.formats.onnx.dims import check_dims
 from shardplan.formats.onnx.model import OnnxModel
 from shardplan.model.errors import InputError
 from shardplan.model.placement.generation import DECODE, PREFILL
 
-_PROMPT, _NEW_TOKENS = 512, 128
-"""The defaults, where the context has room for them."""
+_NEW_TOKENS = 128
+"""The default, where the context has room for it."""
 
 MAX_SHAPE_SETS = 64
 
@@ -39,12 +39,7 @@ class ShapeOptions:
     shared_cache: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("context", "prompt", "new_tokens"):
-            tokens, flag = getattr(self, name), f"--{name.replace('_', '-')}"
-            if tokens is not None and not (isinstance(tokens, int) and 0 < tokens <= 2**30):
-                raise InputError(f"{flag} must be a number of tokens up to 2^30, not {tokens!r}")
-            if tokens and not self.context:
-                raise InputError(f"{flag} needs --context")
+        check_lengths(context=self.context, prompt=self.prompt, new_tokens=self.new_tokens)
         if self.shared_cache and not self.context:
             raise InputError("--shared-cache needs --context")
         if len(self.shapes) > MAX_SHAPE_SETS:
@@ -81,19 +76,8 @@ def _for_both_branches(sets: list[ShapeSet], decoder: Decoder | None) -> list[Sh
 
 def _generation(options: ShapeOptions, context: int, decoder: Decoder | None) -> list[ShapeSet]:
     """One prompt into an empty cache, and each new token into a full one."""
-    if decoder is None:
-        raise InputError(
-            "--context needs a model with a KV cache that grows: past inputs with a symbolic "
-            "length, and their present outputs"
-        )
-    for name in options.dims:
-        if decoder.roles.get(name) in (Role.PAST, Role.TOTAL):
-            raise InputError(f"dim {name!r} follows from --context; give only one of them")
-    as_dim = decoder.size(Role.NEW, options.dims) if Role.NEW in decoder.roles.values() else 1
-    if options.prompt and as_dim not in (None, options.prompt):
-        raise InputError(f"--prompt is {options.prompt}, but the sequence length is {as_dim}")
-    usual = 1 if decoder.has_encoder else max(1, min(_PROMPT, context // 2))
-    prompt = options.prompt or as_dim or usual
+    decoder = require_decoder(decoder, options.dims)
+    prompt = decoder.prompt_length(options.dims, context, options.prompt)
     new_tokens = options.new_tokens or max(1, min(_NEW_TOKENS, context - prompt))
     if prompt + new_tokens > context:
         raise InputError(

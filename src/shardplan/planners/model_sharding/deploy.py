@@ -1,0 +1,185 @@
+"""Deploys a sharded model: each rank runs its parts, with a collective after each."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardplan.formats.onnx.decoder import find_decoder
+from shardplan.formats.onnx.model import OnnxModel
+from shardplan.model.layouts.boxes import Shape
+from shardplan.model.model_sharding.problem import ModelShardingPlan, ModelShardingProblem
+from shardplan.model.model_sharding.program import Communication, Program, Share
+from shardplan.model.operators.graph import Formula
+from shardplan.model.result import Source
+from shardplan.planners.model_sharding.rank_parts import exchanges, write_rank_parts
+from shardplan.planners.reshard.executor import run_steps
+from shardplan.runtime.communicator import Communicator
+from shardplan.runtime.deployment import Deployment, Request, Tile, joined, tile_index
+from shardplan.runtime.part_loading import LoadedParts, Loading
+
+
+class _Stage(NamedTuple):
+    """A part, the collective after it, and the tensors that no later stage needs."""
+
+    file: Path | None
+    exchange: Communication | None
+    spent: Sequence[str]
+
+
+class _RankProgram(NamedTuple):
+    """`tokens` names the input whose length `formulas` take as that of the new tokens.
+
+    `pasts` are the caches that grow, and `alike` those that are split as their presents are.
+    """
+
+    stages: Sequence[_Stage]
+    inputs: Mapping[str, Share]
+    outputs: Mapping[str, Share]
+    formulas: Mapping[str, Formula]
+    tokens: str | None
+    pasts: Sequence[str]
+    alike: Collection[str]
+
+
+def deploy_sharded(
+    model: OnnxModel,
+    source: Source,
+    problem: ModelShardingProblem,
+    plan: ModelShardingPlan,
+    folder: Path,
+    only: int | None,
+) -> Deployment:
+    """Writes the parts of all ranks or `only` one, and returns how to load them."""
+    manifest, _ = write_rank_parts(model, source.dims, problem, plan, folder, only)
+    graph = problem.flow.graph
+    decoder = find_decoder(model) if graph.formulas else None
+    held = {
+        name: plan.held(t, problem.options[plan.mesh]) for name, t in problem.flow.tensors.items()
+    }
+    alike = {past for past, present in graph.caches.items() if held.get(past) == held[present]}
+    loaders = []
+    for rank in plan.mesh.devices:
+        program = Program(problem, plan, rank)
+        parts = {part["stage"]: part for part in manifest["parts"] if part["rank"] == rank}
+        rank_program = _RankProgram(
+            _stages(program, parts, folder),
+            {share.whole.name: share for share in program.inputs},
+            {share.whole.name: share for share in program.outputs},
+            graph.formulas,
+            decoder.tokens if decoder else None,
+            [past for past in graph.caches if graph.values[past].varying],
+            alike,
+        )
+        loaders.append(partial(_ShardedRank, rank_program))
+    return Deployment(model, loaders, [source.dims], is_sharded=True)
+
+
+def _stages(program: Program, parts: Mapping[int, Any], folder: Path) -> list[_Stage]:
+    needed = {share.tile.name for share in program.outputs}
+    stages = []
+    for number, exchange in reversed(list(enumerate(exchanges(program)))):
+        part = parts.get(number)
+        touched = {*part["inputs"], *part["outputs"]} if part else set()
+        if exchange:
+            touched |= {v.name for v in (exchange.source, exchange.bias, exchange.result) if v}
+        stages.append(
+            _Stage(folder / part["file"] if part else None, exchange, [*touched - needed])
+        )
+        needed |= touched
+    return stages[::-1]
+
+
+class _ShardedRank:
+    def __init__(self, program: _RankProgram, loading: Loading) -> None:
+        self.parts = LoadedParts([stage.file for stage in program.stages if stage.file], loading)
+        self.cache_bytes_sent = 0
+        self._program = program
+        self._kept: dict[str, Any] = {}
+
+    def run(self, world: Communicator, request: Request) -> dict[str, Tile]:
+        """This rank's tiles of the wanted outputs."""
+        program = self._program
+        tiles = self._input_tiles(request)
+        shapes: dict[str, Shape] = {}
+        for file, exchange, spent in program.stages:
+            if file:
+                tiles |= self.parts.sessions[file].run(tiles)
+            if exchange:
+                if exchange.whole.name in request.keep.values():
+                    self.cache_bytes_sent += tiles[exchange.source.name].nbytes
+                shape = _whole_shape(exchange, tiles[exchange.source.name], shapes)
+                tiles[exchange.result.name] = run_exchange(world, exchange, tiles, shape)
+            for name in spent:
+                tiles.pop(name, None)
+        made = {
+            name: Tile(tiles[share.tile.name], share.counts, share.position)
+            for name, share in program.outputs.items()
+        }
+        self._kept = {
+            past: self._as_past(world, made[present], program.inputs[past])
+            for past, present in request.keep.items()
+            if past in program.inputs
+        }
+        return {name: made[name] for name in request.fetch}
+
+    def _input_tiles(self, request: Request) -> dict[str, Any]:
+        program, given = self._program, self._kept
+        self._kept = {}
+        for name, share in program.inputs.items():
+            if name in request.feeds:
+                given[name] = _tile_of(request.feeds[name], share)
+        if program.tokens:
+            new = request.feeds[program.tokens].shape[1]
+            past = next(given[name].shape[-2] for name in program.pasts if name in given)
+            for name in program.formulas.keys() & program.inputs.keys():
+                value = program.inputs[name].whole
+                integers = program.formulas[name].at(new, past)
+                given[name] = np.array(integers, value.dtype).reshape(value.shape)
+        return {share.tile.name: given[name] for name, share in program.inputs.items()}
+
+    def _as_past(self, world: Communicator, present: Tile, past: Share) -> Any:
+        """A present's tile is the next past's, unless the plan splits the two differently."""
+        if past.whole.name in self._program.alike:
+            return present.content
+        if max(present.counts) == 1:
+            return _tile_of(present.content, past)
+        self.cache_bytes_sent += (world.size - 1) * present.content.nbytes
+        contents = world.all_gather(present.content[None])
+        positions = world.all_gather(np.array([present.position])).tolist()
+        tiles = zip(contents, positions, strict=True)
+        return _tile_of(joined([Tile(c, present.counts, tuple(p)) for c, p in tiles]), past)
+
+
+def _tile_of(whole: Any, share: Share) -> Any:
+    if max(share.counts, default=1) == 1:
+        return whole
+    sizes = [size // count for size, count in zip(whole.shape, share.counts, strict=True)]
+    return np.ascontiguousarray(whole[tile_index(sizes, share.position)])
+
+
+def _whole_shape(exchange: Communication, tile: Any, shapes: dict[str, Shape]) -> Shape:
+    """A conversion starts from tiles that are whole in each length, so its first step tells."""
+    value = exchange.whole
+    if value.name not in shapes:
+        sizes = enumerate(value.shape)
+        shapes[value.name] = tuple(tile.shape[d] if value.varies(d) else size for d, size in sizes)
+    return shapes[value.name]
+
+
+def run_exchange(
+    world: Communicator, exchange: Communication, tiles: dict[str, Any], shape: Shape
+) -> Any:
+    """This rank's result of a collective on the tiles of a tensor with this shape."""
+    source, _, _, before, step, bias, consumes = exchange
+    if bias is None:
+        take = tiles.pop if consumes else tiles.__getitem__
+        return run_steps(world, take(source.name), shape, before, (step,))
+    partial_sum, addend = tiles[source.name], tiles[bias.name]
+    if addend.size != partial_sum.size:
+        addend = np.broadcast_to(addend, partial_sum.shape).copy()
+    return world.split(step.groups).all_reduce(
+        partial_sum, bias=addend.reshape(partial_sum.shape), algorithm=step.algorithm
+    )

@@ -1,0 +1,107 @@
+"""Opens a device's parts, with the provider that its kind calls for."""
+
+import ctypes
+import os
+import platform
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import psutil
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from shardplan.formats.onnx.lean import MMAP_THRESHOLD, session_options
+from shardplan.formats.onnx.session import CPU_PROVIDER, OrtSession, Provider
+from shardplan.model.hardware.cluster import Cluster
+
+_PROVIDERS = {
+    "gpu": ("CUDA", "MIGraphX", "ROCM", "Dml"),
+    "npu": ("QNN", "OpenVINO", "VitisAI", "CANN"),
+}
+"""By device kind, in order of preference. Any other kind is taken as a provider's name."""
+
+_M_MMAP_THRESHOLD = -3
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How one rank opens its parts. The defaults give unoptimised sessions on the CPU.
+
+    Attributes
+    ----------
+    options
+        As `session_options` in a manifest.
+    is_alone
+        Whether the rank has its process to itself.
+    """
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    provider: Provider = CPU_PROVIDER
+    is_lean: bool = False
+    is_alone: bool = False
+
+
+class LoadedParts:
+    """The `sessions` of one device, by file."""
+
+    def __init__(self, files: Sequence[Path], loading: Loading) -> None:
+        if loading.is_lean and loading.is_alone and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
+        self._start = psutil.Process().memory_info().rss if loading.is_alone else None
+        self._shared = _shared_weights(files) if loading.is_lean else {}
+        self.sessions = {file: self._open(file, loading) for file in files}
+
+    def peak_memory(self) -> int | None:
+        """The most that the process has grown by since it began to load, if that can be told."""
+        status = Path("/proc/self/status")
+        if self._start is None or not status.exists():
+            return None
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0]) - self._start
+
+    def _open(self, file: Path, loading: Loading) -> OrtSession:
+        options = session_options(loading.options)
+        for name, weight in self._shared.get(file, {}).items():
+            options.add_initializer(name, weight)
+        optimise = "graph_optimization_level" in loading.options
+        return OrtSession(file, options, optimise, loading.provider)
+
+
+def provider_of(cluster: Cluster, rank: int) -> Provider | None:
+    """The installed provider for a device's kind, or None if there is none."""
+    device = cluster.devices[rank]
+    installed = {name.lower(): name for name in ort.get_available_providers()}
+    for short in _PROVIDERS.get(device.kind, (device.kind,)):
+        if name := installed.get(f"{short}ExecutionProvider".lower()):
+            earlier = cluster.devices[:rank]
+            number = sum((d.host, d.kind) == (device.host, device.kind) for d in earlier)
+            return name, {"device_id": str(number)} if device.kind == "gpu" else {}
+    return None
+
+
+def threads_each(num_ranks: int) -> int:
+    """The threads for each of some ranks that compute at once, or 0 for ONNX Runtime's choice."""
+    return 0 if num_ranks == 1 else max(1, (os.cpu_count() or 1) // num_ranks)
+
+
+def _shared_weights(files: Sequence[Path]) -> dict[Path, dict[str, ort.OrtValue]]:
+    """By part, the weights that other parts read too. Each session would map them again."""
+    readers = defaultdict(list)
+    for file in files:
+        for tensor in onnx.load(file, load_external_data=False).graph.initializer:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            if uses_external_data(tensor) and dtype.type.__module__ == "numpy":
+                where = ExternalDataInfo(tensor)
+                key = file.with_name(where.location), dtype, where.offset or 0, tuple(tensor.dims)
+                readers[key].append((file, tensor.name))
+    shared: dict[Path, dict[str, ort.OrtValue]] = defaultdict(dict)
+    for (data, dtype, offset, shape), uses in readers.items():
+        if len(uses) > 1:
+            weight = ort.OrtValue.ortvalue_from_numpy(np.memmap(data, dtype, "c", offset, shape))
+            for file, name in uses:
+                shared[file][name] = weight
+    return shared

@@ -1,0 +1,135 @@
+"""A session gives what a plain ONNX Runtime loop gives, for placed and for sharded plans."""
+
+import json
+from functools import cache
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import shardplan
+from shardplan import InputError, Session
+from tests.conftest import EXAMPLES
+from tests.onnx_models import write_chain
+from tests.placement.decoders.models import TINY
+from tests.plain_loops import decoder_tokens, folder_tokens
+
+PROMPTS = [5, 9, 100], [7], list(range(3, 20))
+"""The last is longer than the planned prompt."""
+
+
+@cache
+def plan_of(kind):
+    if kind == "placed":
+        pins = {f"*/layers.{layer}/*": f"t4:{layer % 2}" for layer in range(4)}
+        return shardplan.place(TINY, cluster="2xt4", context=24, pins=pins, method="greedy")
+    return shardplan.shard(
+        TINY, cluster="2xt4", memory="1.7MB", context=400, prompt=12, method="memory-prices"
+    )
+
+
+@pytest.fixture(scope="module")
+def session():
+    with Session(plan_of("placed")) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("placed", "sim"), ("sharded", "mpi")])
+def test_prompts_of_any_length_give_the_whole_models_tokens(kind, backend, tmp_path):
+    shardplan.save(plan_of(kind), tmp_path / "plan.json")
+    with Session(tmp_path / "plan.json", backend, lean=backend == "mpi") as session:
+        for prompt in PROMPTS:
+            assert np.array_equal(session.generate(prompt, 6), decoder_tokens(TINY, prompt, 6, 32))
+        for memory in session.memory().values():
+            assert (memory["measured"] or 0) > memory["planned"] or backend == "sim"
+    with pytest.raises(InputError, match="closed"):
+        session.generate([1], 1)
+
+
+def test_a_sharded_cache_is_split_by_heads_and_never_sent():
+    result = plan_of("sharded")
+    assert result.plan.origins["past_key_values.0.key"] == (1,)
+    report = shardplan.run(result)
+    assert (report.matches, report.details["cache_bytes_sent"]) == (True, 0)
+
+
+def test_tokens_stream_stop_and_follow_a_sampler(session):
+    greedy, seen = session.generate([5, 9], 6)[0].tolist(), []
+    stopped = session.generate([5, 9], 6, end_token=greedy[2], on_token=seen.extend)
+    assert stopped[0].tolist() == seen == greedy[: greedy.index(greedy[2]) + 1]
+    assert session.generate([5], 3, sampler=lambda logits: [4]).tolist() == [[4, 4, 4]]
+    assert "CPU stands in for t4:0" in session.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("ids", "count", "cause"),
+    [
+        ([1] * 20, 5, "context of 24"),
+        ([[1], [2]], 1, r"at most \[1, 12\]"),
+        ([], 1, "empty"),
+        ([1], 0, "above 0"),
+        ([9999], 1, "cannot run"),
+    ],
+)
+def test_a_bad_prompt_is_refused_and_the_session_goes_on(session, ids, count, cause):
+    with pytest.raises(InputError, match=cause):
+        session.generate(ids, count)
+    assert np.array_equal(session.generate([7], 2), decoder_tokens(TINY, [7], 2, 32))
+
+
+@pytest.mark.parametrize("call", [shardplan.place, shardplan.shard])
+def test_run_gives_the_outputs_within_the_planned_shapes(call, tmp_path):
+    path = write_chain(tmp_path / "chain.onnx", view="Transpose")
+    result = call(path, cluster="2xt4", memory="40kB", dims={"batch": 4}, method="greedy")
+    inputs = {"x": np.ones((4, 64), np.float32)}
+    with Session(result) as session:
+        expected = ort.InferenceSession(path).run(None, inputs)[0]
+        np.testing.assert_allclose(session.run(inputs)["y"], expected, atol=1e-5)
+        with pytest.raises(InputError, match=r"\[5, 64\].*\[4, 64\]"):
+            session.run({"x": np.ones((5, 64))})
+        with pytest.raises(InputError, match="missing"):
+            session.run({})
+
+
+def test_a_device_stores_a_weight_once_however_many_parts_read_it(tmp_path):
+    pins = {"first": "t4", "middle": "cpu", "last": "t4"}
+    path = write_chain(tmp_path / "chain.onnx")
+    result = shardplan.place(path, cluster="t4+cpu", dims={"batch": 1}, pins=pins, method="greedy")
+    shardplan.export(result, "onnx", tmp_path / "parts")
+    assert (tmp_path / "parts/device000.data").stat().st_size == 64 * 64 * 4
+    manifest = json.loads((tmp_path / "parts/manifest.json").read_text())
+    assert len(manifest["parts"]) == 3 and {"session_options", "environment"} <= manifest.keys()
+
+
+def test_a_folder_generates_for_padded_and_shorter_sources(shared):
+    folder = shared / "data/exports/t5"
+    options = {"memory": "240kB", "context": 16, "dims": {"batch_size": 2}, "method": "dp"}
+    with Session(shardplan.place(folder, cluster="2xt4", **options)) as session:
+        for ids in (np.array([[5, 9, 100, 0], [3, 4, 5, 6]]), np.array([[5, 9]])):
+            inputs = {"input_ids": ids, "attention_mask": np.sign(ids)}
+            tokens = session.generate(new_tokens=6, **inputs)
+            assert np.array_equal(tokens, folder_tokens(folder, inputs, 6))
+
+
+def test_a_decoder_of_plain_operators_is_sharded_for_any_length(shared):
+    model = shared / "data/exports/llama/model.onnx"
+    with Session(shardplan.shard(model, cluster="2xt4", context=24, method="megatron")) as session:
+        for prompt in PROMPTS:
+            assert np.array_equal(session.generate(prompt, 4), decoder_tokens(model, prompt, 4))
+
+
+def test_the_command_takes_and_gives_text(cli, tmp_path):
+    pytest.importorskip("tokenizers")
+    vocabulary = {f"w{number}": number for number in range(512)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "w0"}
+    document = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(document))
+    shardplan.save(plan_of("placed"), "plan.json")
+    arguments = "--tokenizer", "tokenizer.json", "--prompt", "w5 w9", "--new-tokens", 3
+    expected = " ".join(f"w{token}" for token in decoder_tokens(TINY, [5, 9], 3, 32)[0])
+    assert cli("generate", "plan.json", *arguments, "--json")["text"] == expected
+
+
+def test_other_plans_are_not_served():
+    with pytest.raises(InputError, match="ONNX"):
+        Session(shardplan.place(EXAMPLES / "problem.json", method="greedy"))
