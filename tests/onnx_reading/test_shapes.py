@@ -107,9 +107,11 @@ def test_constant_dims_survive_a_cut_and_the_others_stay_dynamic(tmp_path):
 def test_a_part_that_does_not_load_is_not_exported(tmp_path, monkeypatch):
     text = "g (float[2] x) => (float[2] y) { h = Relu(x) y = Neg(h) }"
     result = shardplan.place(write_model(tmp_path / "m.onnx", text), cluster="2xt4")
-    monkeypatch.setattr(
-        "shardplan.planners.placement.onnx.parts.save_model", lambda _, path: path.touch()
-    )
+
+    def save_nothing(weights, part, name):
+        weights._path.with_name(name).touch()
+
+    monkeypatch.setattr("shardplan.formats.onnx.weight_file.WeightFile.save", save_nothing)
     with pytest.raises(InputError, match=r"cannot load part000\.onnx"):
         shardplan.export(result, "onnx", tmp_path / "parts")
     assert not list((tmp_path / "parts").iterdir())

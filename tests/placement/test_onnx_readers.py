@@ -172,5 +172,5 @@ def test_names_do_not_steer_exports(tmp_path, format):
     shardplan.export(result, format, tmp_path / "out")
     assert {path.name for path in tmp_path.iterdir()} == {"m.onnx", "weights.bin", "out"}
     for file in (tmp_path / "out").iterdir():
-        assert file.name.startswith(("part000.", "manifest.", "model."))
+        assert file.name.startswith(("part000.", "device000.", "manifest.", "model."))
         assert str(tmp_path).encode() not in file.read_bytes()
