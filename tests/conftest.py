@@ -12,6 +12,30 @@ EXAMPLES = ROOT / "examples"
 TINY_LLAMA = EXAMPLES / "tiny_llama.onnx"
 STORED = ROOT / "tests" / "stored"
 
+SLOW = (
+    "test_a_stopped_batch_resumes[2]",
+    "test_a_batch_survives_a_killed_dask_worker",
+    "test_bias_matrix[mpi]",
+    "test_a_model_runs_on_mpi_ranks[gpt2-",
+    "test_split_decoder_generates_as_the_whole_and_sends_no_cache[3-mpi]",
+    "test_narrow_dtypes_cross_a_cut[mpi-cut_float8]",
+    "test_a_context_is_all_that_a_decoder_needs[whisper/",
+    "test_a_context_is_all_that_a_decoder_needs[t5/decoder_with_past",
+    "test_parts_match_the_whole_model_wherever_it_is_cut[t5/decoder_",
+    "test_sharded_model_matches[whisper/",
+    "test_no_sequence_of_collectives_beats_the_optimum[5]",
+    "test_auto_agrees_with_the_whole_model[1-3]",
+    "test_ctrl_c_saves_the_best_plan_so_far[15]",
+)
+"""The cases that are left out to keep CI within ten minutes. `pytest -m slow` runs them."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.startswith(SLOW):
+            item.add_marker("slow")
+
 
 @pytest.fixture
 def shared():
