@@ -6,7 +6,6 @@ the caller's process.
 """
 
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -110,7 +109,6 @@ def _receive_and_work(connection: Connection) -> None:
 def _work(
     search: Search[ProblemT, PlanT], method: SolverMethod[ProblemT, PlanT], connection: Connection
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # Native solvers print, and standard output is kept for results.
     end_with(connection)
     search.relay_to(connection.send)
